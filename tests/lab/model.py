@@ -1,0 +1,318 @@
+"""One scripted model on loopback that speaks the APIs of all four CLIs.
+
+A prompt carries its own script, made by `script(...)`. Each step is a dict:
+
+    {"read": PATH}  {"write": PATH, "text": T}  {"edit": PATH, "old": A, "new": B}  {"sh": COMMAND}
+    {"call": TOOL, "input": {...}}      one of subagent-mcp's tools
+    {"tool": NAME, "input": ...}        a native tool, by its own name
+    {"say": TEXT, "times": N}           answer; {"echo": True} answers with the last tool result
+    {"http": STATUS}                    fail, on every retry too
+    {"sleep": SECONDS}  {"hold": NAME}  delay the next step; a hold lasts until `release(NAME)`
+    {"only": PROVIDER, ...}             a step that the other providers skip
+
+The model keeps no position. It counts the tool results and answers that follow the newest script.
+"""
+
+import json
+import threading
+import time
+import uuid
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+MARKER = "SCRIPT:"
+
+
+def script(*steps):
+    """A plain string is short for an answer."""
+    return MARKER + json.dumps([{"say": step} if isinstance(step, str) else step for step in steps])
+
+
+def new_id(prefix):
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def text_of(content):
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or ())
+
+
+class Anthropic:
+    provider = "claude"
+
+    @staticmethod
+    def history(body):
+        for message in body["messages"]:
+            content = message["content"]
+            for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                if block["type"] == "tool_result":
+                    yield "result", text_of(block.get("content"))
+                elif block["type"] == "text":
+                    yield message["role"], block["text"]
+
+    @staticmethod
+    def tools(body):
+        return [tool["name"] for tool in body.get("tools", ())]
+
+    @staticmethod
+    def native(step):
+        if "sh" in step:
+            return "Bash", {"command": step["sh"]}
+        if "read" in step:
+            return "Read", {"file_path": step["read"]}
+        if "write" in step:
+            return "Write", {"file_path": step["write"], "content": step["text"]}
+        return "Edit", {"file_path": step["edit"], "old_string": step["old"], "new_string": step["new"]}
+
+    @staticmethod
+    def events(body, text, call):
+        usage = {"input_tokens": 100, "output_tokens": 10}
+        block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": text}
+        if call:
+            block = {"type": "tool_use", "id": new_id("toolu"), "name": call[0], "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
+        message = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": body["model"]}
+        yield {"type": "message_start", "message": {**message, "content": [], "usage": usage}}
+        yield {"type": "content_block_start", "index": 0, "content_block": block}
+        yield {"type": "content_block_delta", "index": 0, "delta": delta}
+        yield {"type": "content_block_stop", "index": 0}
+        yield {"type": "message_delta", "usage": usage, "delta": {"stop_reason": "tool_use" if call else "end_turn"}}
+        yield {"type": "message_stop"}
+
+
+class Responses:
+    provider = "codex"
+
+    @staticmethod
+    def history(body):
+        for item in body["input"]:
+            if item.get("type", "").endswith("_output") and item.get("call_id"):
+                yield "result", text_of(item["output"])
+            elif item.get("role") in ("user", "assistant"):
+                yield item["role"], text_of(item["content"])
+
+    @staticmethod
+    def tools(body):
+        for tool in (tool for holder in (body, *body["input"]) for tool in holder.get("tools") or ()):
+            prefix = tool["name"] + "." if "tools" in tool and tool["name"].startswith("mcp__") else ""
+            yield from (prefix + leaf.get("name", "") for leaf in tool.get("tools", [tool]))
+
+    @staticmethod
+    def native(step):
+        if "sh" in step or "read" in step:
+            return "exec_command", {"cmd": step.get("sh") or f"cat '{step['read']}'", "yield_time_ms": 30_000}
+        if "write" in step:
+            body = f"*** Add File: {step['write']}\n" + "".join(f"+{line}\n" for line in step["text"].splitlines())
+        else:
+            body = f"*** Update File: {step['edit']}\n@@\n-{step['old']}\n+{step['new']}\n"
+        return "apply_patch", f"*** Begin Patch\n{body}*** End Patch"
+
+    @classmethod
+    def events(cls, body, text, call):
+        item = {"type": "message", "id": new_id("msg"), "role": "assistant"}
+        item["content"] = [{"type": "output_text", "text": text}]
+        if call:
+            name, given = call
+            if name not in set(cls.tools(body)):  # most models reach their tools through JavaScript
+                name, given = "exec", f"text(await tools.{name}({json.dumps(given)}));"
+            namespace, _, name = name.rpartition(".")
+            item = {"type": "function_call", "arguments": json.dumps(given)}
+            item = {"type": "custom_tool_call", "input": given} if isinstance(given, str) else item
+            item |= {"call_id": new_id("call"), "name": name, **({"namespace": namespace} if namespace else {})}
+        response = {"id": new_id("resp"), "usage": {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}}
+        yield {"type": "response.created", "response": response}
+        yield {"type": "response.output_item.done", "item": item}
+        yield {"type": "response.completed", "response": response}
+
+
+class Gemini:
+    provider = "gemini"
+
+    @staticmethod
+    def history(body):
+        for content in body.get("contents", ()):
+            for part in content.get("parts", ()):
+                if "functionResponse" in part:
+                    response = part["functionResponse"]["response"]
+                    yield "result", response.get("output") or json.dumps(response)
+                elif "text" in part:
+                    yield "user" if content.get("role") == "user" else "assistant", part["text"]
+
+    @staticmethod
+    def tools(body):
+        return [each["name"] for tool in body.get("tools", ()) for each in tool.get("functionDeclarations", ())]
+
+    @staticmethod
+    def native(step):
+        if "sh" in step:
+            return "run_shell_command", {"command": step["sh"]}
+        if "read" in step:
+            return "read_file", {"file_path": step["read"]}
+        if "write" in step:
+            return "write_file", {"file_path": step["write"], "content": step["text"]}
+        change = {"old_string": step["old"], "new_string": step["new"], "instruction": "as given"}
+        return "replace", {"file_path": step["edit"], **change}
+
+    @staticmethod
+    def events(body, text, call):
+        part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": text}
+        yield {
+            "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+            "usageMetadata": {"promptTokenCount": 100, "candidatesTokenCount": 10, "totalTokenCount": 110},
+        }
+
+
+class Chat:
+    provider = "opencode"
+
+    @staticmethod
+    def history(body):
+        for message in body["messages"]:
+            if message["role"] == "tool" or message.get("content"):
+                yield "result" if message["role"] == "tool" else message["role"], text_of(message["content"])
+
+    @staticmethod
+    def tools(body):
+        return [tool["function"]["name"] for tool in body.get("tools", ())]
+
+    @staticmethod
+    def native(step):
+        if "sh" in step:
+            return "bash", {"command": step["sh"]}
+        if "read" in step:
+            return "read", {"filePath": step["read"]}
+        if "write" in step:
+            return "write", {"filePath": step["write"], "content": step["text"]}
+        return "edit", {"filePath": step["edit"], "oldString": step["old"], "newString": step["new"]}
+
+    @staticmethod
+    def events(body, text, call):
+        delta = {"role": "assistant", "content": text}
+        if call:
+            function = {"name": call[0], "arguments": json.dumps(call[1])}
+            delta["tool_calls"] = [{"index": 0, "id": new_id("call"), "type": "function", "function": function}]
+        yield {
+            "id": new_id("chat"),
+            "choices": [{"index": 0, "delta": delta, "finish_reason": "tool_calls" if call else "stop"}],
+            "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110},
+        }
+
+
+APIS = {"/v1/messages": Anthropic, "/responses": Responses, "GenerateContent": Gemini, "/chat/completions": Chat}
+
+
+def due_steps(history, provider):
+    """The pauses that are due, and then the step."""
+    steps, done = [], 0
+    for role, text in history:
+        if role == "user" and MARKER + "[" in text:
+            steps, done = json.JSONDecoder().raw_decode(text, text.index(MARKER + "[") + len(MARKER))[0], 0
+        elif role in ("result", "assistant"):
+            done += 1
+    pauses = []
+    for step in (step for step in steps if step.get("only", provider) == provider):
+        if step.keys() & {"sleep", "hold"}:
+            pauses.append(step)
+        elif done:
+            pauses, done = [], done - 1
+        else:
+            return pauses, step
+    return pauses, steps[-1] if steps and "say" in steps[-1] else {"say": "ok"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.server.files.get(self.path)
+        self.reply(200, Path(path).read_bytes()) if path else self.reply(404, b"{}")
+
+    def do_POST(self):
+        text = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        api = next((api for end, api in APIS.items() if self.path.partition("?")[0].endswith(end)), None)
+        if not api:
+            self.reply(404, b"{}")
+            return
+        body = json.loads(text)
+        tools = list(api.tools(body))
+        history = list(api.history(body)) if tools else []  # without tools it is a side call, for a title
+        pauses, step = due_steps(history, api.provider)
+        if tools:
+            self.server.requests.append({"provider": api.provider, "path": self.path, "text": text, "tools": tools})
+        for pause in pauses:
+            self.server.pause(pause)
+        if status := self.server.failing.get(api.provider, step.get("http")):
+            error = {"type": "error", "code": status, "message": f"scripted failure {status}"}
+            self.reply(status, json.dumps({"type": "error", "error": error}).encode(), step.get("headers", {}))
+            return
+        events = api.events(body, *self.move(api, step, history, tools))
+        frames = (
+            ("event: {}\n".format(e["type"]) if "type" in e else "") + f"data: {json.dumps(e)}\n\n" for e in events
+        )
+        self.reply(200, "".join(frames).encode(), {"Content-Type": "text/event-stream"})
+
+    @staticmethod
+    def move(api, step, history, tools):
+        """What to say, or what to call."""
+        if "say" in step:
+            return step["say"] * step.get("times", 1) + step.get("then", ""), None
+        if "echo" in step:
+            return [text for role, text in history if role == "result"][-1] or "(nothing)", None
+        if "call" in step:
+            wanted = step["call"].replace("-", "_")
+            ours = (tool for tool in tools if "subagent" in tool and tool.replace("-", "_").endswith(wanted))
+            return None, (next(ours, step["call"]), step.get("input", {}))
+        return None, (step["tool"], step["input"]) if "tool" in step else api.native(step)
+
+    def reply(self, status, data, headers=None):
+        try:
+            self.send_response(status)
+            for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
+                self.send_header(name, value)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+        except ConnectionError:
+            pass  # the CLI was stopped while we paused
+
+    def log_message(self, *_):
+        pass
+
+
+class ScriptedModel(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.failing = {}  # provider: the status that it gets, whatever the script says
+        self.files = {}  # URL path: file to serve
+        self.held = []  # a name for each request that has reached a hold
+        self._holds = defaultdict(threading.Event)
+        self._lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def _hold(self, name):
+        with self._lock:
+            return self._holds[name]
+
+    def pause(self, step):
+        if "hold" in step:
+            self.held.append(step["hold"])
+            self._hold(step["hold"]).wait(300)
+        time.sleep(step.get("sleep", 0))
+
+    def release(self, name):
+        self._hold(name).set()
+
+    def heard(self, provider=None):
+        """Everything that the CLIs sent, as one text."""
+        return "\n".join(request["text"] for request in self.requests if provider in (None, request["provider"]))
+
+    def handle_error(self, request, client_address):
+        pass  # a request that was cut off when its CLI was stopped
+
+    def close(self):
+        for name in list(self._holds):
+            self.release(name)
+        self.shutdown()
+        self.server_close()
