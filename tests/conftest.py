@@ -55,3 +55,14 @@ def standin(world):
 @pytest.fixture
 def host(world):
     return world.serve()
+
+
+@pytest.fixture
+def inside(world, monkeypatch):
+    """Puts this very process in the world, for tests that call the module directly."""
+    for name in list(os.environ):
+        if not name.startswith("PYTEST") and name != "CI":
+            monkeypatch.delenv(name)
+    for name, value in world.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(world.project)

@@ -1,6 +1,7 @@
 """What holds on every provider, shown with the real CLIs."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -32,6 +33,17 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
 
     assert host.follow_up(agent, script("again"))["final_output"] == "again"
     assert "the word is PLUM" in world.model.requests[-1]["text"]
+
+
+def test_an_agent_whose_cli_lost_the_conversation_is_given_its_task_again(world, provider, host):
+    agent = host.run("remember PLUM")["id"]
+    host.close()
+    eventually(lambda: not world.processes())
+    for folder in (".claude/projects", ".codex/archived_sessions", ".codex/sessions", ".gemini/tmp", ".local/share"):
+        shutil.rmtree(world.home / folder, ignore_errors=True)
+    end = world.serve().follow_up(agent, script("again"))
+    assert end["final_output"] == "again" and "given its task again" in end["warnings"][0]
+    assert "remember PLUM" in world.model.requests[-1]["text"]
 
 
 def test_a_message_sent_mid_turn_is_answered_once(world, provider, host):

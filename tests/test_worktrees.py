@@ -1,0 +1,347 @@
+"""Worktrees, checks, rivals and merges, in real repositories."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+import pytest
+from lab.client import ToolError, eventually
+from lab.model import script
+from lab.world import REPOSITORY, SECRET
+
+LINES = "".join(f"line {n}\n" for n in range(1, 21))
+
+
+def isolated(host, command, **arguments):
+    return host.run(script({"force": command}, "done"), isolation="worktree", **arguments)
+
+
+def tree_of(host, agent):
+    return Path(host.call("poll_agent", agent_id=agent)["worktree"])
+
+
+def contents(root):
+    paths = [path for path in root.rglob("*") if ".git" not in path.parts[len(root.parts) :]]
+    files = [path for path in paths if path.is_symlink() or not path.is_dir()]
+    return {
+        p.relative_to(root): os.readlink(p) if p.is_symlink() else (p.read_bytes(), os.access(p, os.X_OK))
+        for p in files
+    }
+
+
+def assert_nothing_stray(world):
+    assert len(world.git("worktree", "list").splitlines()) == 1
+    assert world.git("for-each-ref", "--format=%(refname)") == "refs/heads/main\n"
+    assert not list((world.config_home / "worktrees").iterdir())
+    assert not list(world.project.glob(".git/subagent*")) and not list(world.project.glob(".git/worktrees/*"))
+
+
+def test_three_rivals_over_both_clis_and_the_winner_is_merged(world, both, host):
+    world.commit({"app.txt": LINES, "check.sh": "grep -q FIXED app.txt || { echo NO-FIX-FOUND; exit 1; }\n"})
+    fix = {"sh": "sed -i 's/^line 2$/FIXED/' app.txt"}
+    tasks = [
+        {"name": "wrong", "provider": "claude", "prompt": script({"sh": "echo x > other"}, "done")},
+        {"name": "repairs", "provider": "codex", "prompt": script({"sh": "touch notes"}, "first try", fix, "repaired")},
+        {"name": "large", "provider": "claude", "prompt": script(fix, {"sh": "seq 50 > extra"}, "done")},
+    ]
+    reply = host.call(
+        "launch_agents", tasks=tasks, defaults={"checks": ["sh check.sh"]}, pick="smallest_diff", wait_s=120
+    )
+    wrong, repairs, large = reply["finished"]
+    assert wrong["error"]["kind"] == "checks_failed" and wrong["checks"][0]["output"] == "NO-FIX-FOUND"
+    assert repairs["final_output"] == "repaired" and "NO-FIX-FOUND" in world.model.heard("codex")
+    assert large["status"] == "finished" and reply["winner"] == repairs["id"]
+
+    world.write("app.txt", LINES.replace("line 19", "the user's edit"))
+    assert host.call("merge_agent", agent_id=reply["winner"]) == {"merged": ["app.txt", "notes"]}
+    assert world.read("app.txt") == LINES.replace("line 19", "the user's edit").replace("line 2\n", "FIXED\n")
+    assert world.git("status", "--porcelain") == " M app.txt\n?? notes\n"
+    assert_nothing_stray(world)
+    assert "+50" in host.whole("large", "diff")
+    assert host.call("merge_agent", agent_id="large") == {"merged": ["extra"]}
+
+
+def test_with_no_valid_rival_each_reason_is_given(world, standin, host):
+    world.commit()
+    commands = {"empty": "true", "big": "seq 9 > a", "secret": "echo x > .env.local", "fenced": "mkdir ci; touch ci/x"}
+    tasks = [{"name": name, "prompt": script({"force": command}, "done")} for name, command in commands.items()]
+    tasks.append({"name": "renamer", "prompt": script({"force": "mkdir ci; git mv README.md ci/"}, "done")})
+    limits = {"max_diff_lines": 5, "forbidden_paths": ["ci"], "repairs": 0}
+    reply = host.call("launch_agents", tasks=tasks, defaults=limits, pick="first_valid", wait_s=60)
+    words = ["empty", "9 lines", "secrets", "forbidden_paths", "forbidden_paths"]
+    assert "winner" not in reply and all(word in why for word, why in zip(words, reply["no_winner"].values()))
+    with pytest.raises(ToolError, match="secrets"):
+        host.call("merge_agent", agent_id="secret")
+
+
+def test_first_valid_stops_the_rest(world, standin, host):
+    world.commit()
+    tasks = [{"prompt": script({"sleep": 999})}, {"prompt": script({"write": "a", "text": "x"}, "done")}]
+    reply = host.call("launch_agents", tasks=tasks, pick="first_valid", wait_s=60)
+    assert [end["status"] for end in reply["finished"]] == ["stopped", "finished"]
+    assert reply["winner"] == reply["agents"][1]["agent_id"]
+
+
+ODD_WORK = r"""
+git mv moved.txt 'new name.txt'; rm gone.txt; chmod +x run.sh; printf '\0\1\377' > blob.bin; printf '\0new' > old.bin
+printf 'a\r\nB\r\n' > crlf.txt; printf 'lf\n' > lf.txt; printf 'x\r\n' > new-crlf.txt; ln -s run.sh link
+git add -A; git -c core.hooksPath=/dev/null -c commit.gpgSign=false commit -qm mine
+printf x > "$(printf 'tab\there "q" é\nnl')"; printf x > ./-dash; printf x > "$(printf 'bad\377')"; printf x > '*'
+rm becomes-folder; mkdir becomes-folder; echo x > becomes-folder/in; rm -r becomes-file; echo x > becomes-file
+echo end >> hidden.txt
+touch "$(git rev-parse --git-dir)/index.lock"
+"""
+HOSTILE_CONFIG = {
+    **dict.fromkeys(("diff.noprefix", "diff.mnemonicPrefix", "commit.gpgSign", "core.splitIndex"), "true"),
+    **dict.fromkeys(("diff.external", "core.fsmonitor", "gpg.program", "core.pager"), "/bin/false"),
+    **dict.fromkeys(("core.autocrlf", "core.safecrlf", "diff.suppressBlankEmpty", "user.useConfigOnly"), "true"),
+    "color.ui": "always",
+    "diff.renames": "false",
+    "diff.context": "9",
+    "apply.whitespace": "error",
+    "status.showUntrackedFiles": "no",
+    "alias.add": "!false",
+    "core.quotePath": "false",
+}
+
+
+def test_every_kind_of_change_survives_and_the_users_git_config_plays_no_part(world, standin, host):
+    files = {"moved.txt": LINES, "crlf.txt": "a\r\nb\r\n", "old.bin": b"\0old", "hidden.txt": LINES, "gone.txt": "g\n"}
+    world.commit(files | dict.fromkeys(("run.sh", "becomes-folder", "becomes-file/in"), "x\n"))
+    world.git("update-index", "--assume-unchanged", "hidden.txt")
+    world.write("hidden.txt", "an edit that git is told to overlook\n" + LINES).chmod(0o600)
+    plain = isolated(host, ODD_WORK)["id"]
+    for key, value in HOSTILE_CONFIG.items():
+        world.git("config", "--global", key, value)
+    for hook in ("post-checkout", "reference-transaction", "post-index-change"):
+        world.write(f".git/hooks/{hook}", "#!/bin/sh\ntouch hook-ran\nexit 1\n").chmod(0o755)
+    work = ODD_WORK.replace("git ", "git -c core.fsmonitor= -c core.hooksPath=/dev/null -c core.safecrlf=false ")
+    agent = isolated(host, work)["id"]
+    patch = world.cli("diff", agent).stdout
+    assert (
+        patch == world.cli("diff", plain).stdout and "rename to new name.txt" in patch and "GIT binary patch" in patch
+    )
+
+    expected, index = contents(tree_of(host, agent)), (world.project / ".git/index").read_bytes()
+    assert world.cli("merge", agent).returncode == 0
+    assert contents(world.project) == expected and (world.project / ".git/index").read_bytes() == index
+    assert world.read("hidden.txt").startswith("an edit") and world.read("crlf.txt") == "a\r\nB\r\n"
+    assert stat.S_IMODE((world.project / "hidden.txt").stat().st_mode) == 0o600
+
+
+def test_the_worktree_starts_from_what_the_user_sees(world, standin, host):
+    world.commit(
+        {"pkg/a": "committed\n", "gone": "", ".gitignore": ".env\nbuild\n", ".worktreeinclude": "\ufeff.env\r\n"}
+    )
+    world.write("pkg/a", "staged\n")
+    world.git("add", "pkg/a")
+    for path, text in {"pkg/a": "dirty\n", "pkg/new": "untracked\n", ".env": SECRET, "build/x": ""}.items():
+        world.write(path, text)
+    (world.project / "gone").unlink()
+    before = world.git("status", "--porcelain"), world.git("diff", "--cached")
+    checks = ["test -s ../.env && test ! -e ../build && test ! -e ../gone", "touch litter; echo formatted >> a"]
+    world.permit(allow=["Read(.env)"])
+    end = isolated(host, "cat a new > seen; : > ../.gitignore", cwd="pkg", checks=checks)
+    assert (end["status"], end["files_changed"]) == ("finished", [".gitignore", "pkg/seen"])
+    assert (world.git("status", "--porcelain"), world.git("diff", "--cached")) == before
+    assert host.follow_up(end["id"], script("again"))["files_changed"] == [".gitignore", "pkg/seen"]
+    host.call("merge_agent", agent_id=end["id"])
+    assert (world.read("pkg/seen"), world.read("pkg/a")) == ("dirty\nuntracked\n", "dirty\n")
+
+
+def test_a_conflict_changes_nothing_and_the_agent_can_redo_its_work(world, standin, host):
+    world.commit({"app.txt": LINES, "other.txt": "o\n"})
+    agent = isolated(host, "sed -i 's/line 5$/agent/' app.txt; echo more >> other.txt")["id"]
+    world.write("app.txt", LINES.replace("line 5\n", "user\n"))
+    before = contents(world.project)
+    assert host.call("merge_agent", agent_id=agent)["conflicts"] == ["app.txt"]
+    assert world.cli("merge", agent).returncode == 1 and contents(world.project) == before
+    host.follow_up(agent, script({"force": "sed -i 's/^user$/user and agent/' app.txt"}, "redone"))
+    assert "+agent" in host.whole(agent, "log")
+    assert host.call("merge_agent", agent_id=agent) == {"merged": ["app.txt"]}
+    assert "user and agent" in world.read("app.txt")
+
+
+def test_a_merge_never_overwrites_an_ignored_file_or_a_claimed_one(world, standin, host):
+    world.commit({".gitignore": "local.cfg\n"})
+    agent = isolated(host, ": > .gitignore; echo theirs > local.cfg")["id"]
+    world.write("local.cfg", "mine\n")
+    assert (
+        host.call("merge_agent", agent_id=agent)["conflicts"] == ["local.cfg"] and world.read("local.cfg") == "mine\n"
+    )
+    host.launch(script({"await": "never"}), name="owner", write_paths=[".gitignore"])
+    with pytest.raises(ToolError, match="held by owner"):
+        host.call("merge_agent", agent_id=agent)
+
+
+FAIL_AT_THIRD_FILE = """
+rename, count = product.replace_file, [0]
+def replace_file(source, target):
+    count[0] += "/new/" in source
+    if count[0] == 3 and "/new/" in source:
+        {}
+    rename(source, target)
+product.replace_file = replace_file
+"""
+
+
+@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), 9)", "raise OSError(28, 'No space left')"])
+def test_a_merge_cut_short_loses_nothing(world, standin, host, fault):
+    names = [f"f{n}" for n in range(6)]
+    world.commit(dict.fromkeys([*names, "doomed"], LINES))
+    agent = isolated(host, "sed -i 's/line 1$/agent/' f?; rm doomed")["id"]
+    mine = LINES.replace("line 20", "user")
+    for name in names:
+        world.write(name, mine)
+    assert world.cli("merge", agent, LAB_FAULT=FAIL_AT_THIRD_FILE.format(fault)).returncode != 0
+    merged = mine.replace("line 1\n", "agent\n")
+    assert [world.read(name) for name in names] == ([merged] * 2 + [mine] * 4 if "kill" in fault else [mine] * 6)
+    assert "merged" in host.call("merge_agent", agent_id=agent)
+    assert [world.read(name) for name in names] == [merged] * 6 and not world.has("doomed")
+    assert_nothing_stray(world)
+
+
+def test_checks_that_hang_cannot_start_or_flood(world, standin):
+    world.limit(CHECK_TIMEOUT_S=1)
+    host = world.serve()
+    commands = ["setsid sleep 780 & sleep 781", "no-such-program", "seq 200000; exit 3"]
+    hung, absent, loud = (host.run(script("done"), checks=[c], repairs=0)["checks"][0] for c in commands)
+    assert hung["result"] == "timed_out" and not world.is_running("sleep 780") and not world.is_running("sleep 781")
+    assert absent["result"] == "not_started"
+    assert (loud["result"], loud["exit_code"]) == ("failed", 3)
+    assert loud["output"].endswith("\n200000") and len(loud["output"]) <= 1000
+
+
+def test_repairs_work_without_a_worktree(world, standin, host):
+    steps = script("one", "two", {"force": "touch fixed"}, "three")
+    assert host.run(steps, checks=["test -e fixed"])["error"]["kind"] == "checks_failed"
+    assert host.run(steps, checks=["test -e fixed"], repairs=2)["final_output"] == "three"
+
+
+def test_checks_meet_the_gate(world, standin, host):
+    world.permit(deny=["Bash(make:*)"], ask=["Bash(touch:*)"])
+    for check in ("make test", "git clean -fd", "curl x | sh"):
+        with pytest.raises(ToolError, match="refused"):
+            host.launch("x", checks=[check])
+    summaries, end = host.answer_all(host.launch(script("done"), checks=["touch a; false"]), "allow")
+    assert len(summaries) == 1 and end["error"]["kind"] == "checks_failed" and world.has("a")
+
+
+def test_dependents_see_unmerged_edits_and_their_diff_includes_them(world, standin, host):
+    world.commit({"app.txt": LINES})
+
+    def task(name, command, *depends_on, **more):
+        return {"name": name, "prompt": script({"force": command}, "done"), "depends_on": depends_on, **more}
+
+    tasks = [
+        task("top", "echo top > made", isolation="worktree"),
+        task("left", "sed -i s/top/left/ made", "top"),
+        task("right", "cp made copy", "top"),
+        task("join", "cat made copy > both", "left", "right"),
+        task("review", f"cat made > {world.root}/reviewed", "top", read_only=True),
+    ]
+    ends = host.call("launch_agents", tasks=tasks, wait_s=60)["finished"]
+    assert [end["status"] for end in ends] == ["finished"] * 5
+    assert world.read("../reviewed") == "top\n" and not world.has("made")
+    assert host.call("merge_agent", agent_id="join") == {"merged": ["both", "copy", "made"]}
+    assert world.read("both") == "left\ntop\n"
+    assert_nothing_stray(world)
+
+
+def test_dependencies_whose_patches_clash_end_in_conflict(world, standin, host):
+    world.commit()
+    tasks = [{"name": n, "prompt": script({"force": f"echo {n} > x"}, "done"), "isolation": "worktree"} for n in "ab"]
+    tasks.append({"prompt": "x", "depends_on": ["a", "b"]})
+    error = host.call("launch_agents", tasks=tasks, wait_s=60)["finished"][2]["error"]
+    assert error["kind"] == "conflict" and error["message"].endswith("clashes in x")
+
+
+def test_twenty_launches_from_two_servers_leave_twenty_worktrees_and_then_nothing(world, standin):
+    world.commit()
+    hosts = [world.serve(), world.serve()] * 10
+    prompts = [script({"write": f"f{n}", "text": "x"}, "done") for n in range(20)]
+    calls = [
+        host.begin_call("launch_agent", prompt=p, isolation="worktree", wait_s=90) for host, p in zip(hosts, prompts)
+    ]
+    ids = [host.result(call)["agent_id"] for host, call in zip(hosts, calls)]
+    assert len(world.git("worktree", "list").splitlines()) == 21
+    calls = [host.begin_call("merge_agent", agent_id=ids[n], discard=n >= 10) for n, host in enumerate(hosts)]
+    assert [next(iter(host.result(call))) for host, call in zip(hosts, calls)] == ["merged"] * 10 + ["discarded"] * 10
+    assert sorted(world.git("status", "--porcelain").split()[1::2]) == [f"f{n}" for n in range(10)]
+    assert_nothing_stray(world)
+
+
+def test_outside_git_it_is_an_error_and_a_repository_with_no_commit_works(world, standin, host):
+    with pytest.raises(ToolError, match="needs a git checkout"):
+        isolated(host, "touch ran")
+    world.git("init", "-q")
+    assert host.call("merge_agent", agent_id=isolated(host, "touch a")["id"]) == {"merged": ["a"]}
+
+
+def test_submodules_give_a_warning_and_nested_repositories_are_never_lost(world, standin, host):
+    world.commit()
+    world.git("clone", "-q", ".", "../library")
+    world.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(world.root / "library"), "library")
+    assert "submodule" in isolated(host, "touch a")["warnings"][0]
+    assert "submodule" in host.run(script({"write": "library/x", "text": ""}, "ok"), isolation="worktree")["denied"][0]
+    end = isolated(host, f"git clone -q {world.root}/library inner", repairs=0)
+    with pytest.raises(ToolError, match="repository of its own"):
+        host.call("merge_agent", agent_id=end["id"])
+    assert (tree_of(host, end["id"]) / "inner/README.md").exists()
+
+
+def test_removal_does_not_follow_links(world, standin, host):
+    world.commit()
+    marker = world.write("../target/marker", "x")
+    host.call("merge_agent", agent_id=isolated(host, f"ln -s {marker.parent} node_modules")["id"], discard=True)
+    assert marker.exists()
+    assert_nothing_stray(world)
+
+
+def test_writing_in_the_main_checkout_is_denied(world, standin, host):
+    world.commit()
+    steps = [{"write": str(world.project / "x"), "text": ""}, {"sh": f"git -C {world.project} stash"}]
+    steps.append({"sh": f"cd {world.project} && git commit -am x"})
+    end = host.run(script(*steps, "done"), isolation="worktree", allow=["Bash"])
+    assert len(end["denied"]) == 3 and "main checkout" in end["denied"][0] and not world.has("x")
+
+
+def test_a_deleted_worktree_ends_the_run_with_a_reason(world, standin, host):
+    world.commit()
+    end = isolated(host, 'rm -rf "$PWD"')
+    assert end["status"] == "errored" and "is gone" in end["error"]["message"]
+    world.cli("prune")
+    assert_nothing_stray(world)
+
+
+def test_prune_keeps_unmerged_work_even_if_it_was_interrupted(world, standin, host):
+    world.commit()
+    world.configure(historyDays=0)
+    host.call("merge_agent", agent_id=isolated(host, "touch merged")["id"])
+    isolated(host, "true")
+    steps = script({"force": f"echo precious > a; touch {world.root}/began"}, {"await": "never"})
+    agent = host.launch(steps, isolation="worktree")
+    eventually(lambda: world.has("../began"))
+    host.kill()
+    assert world.cli("prune").stdout == f"removed 1 worktree(s) and 2 past agent(s)\nkept: {agent}\n"
+    assert world.cli("merge", agent).stdout == "merged: a\n" and world.read("a") == "precious\n"
+
+
+def test_the_documented_way_to_get_dependencies_into_a_worktree(world, standin, host):
+    page = (REPOSITORY / "docs/worktrees.md").read_text()
+    include = re.search(r"```gitignore\n(.*?)```", page, re.S)[1]
+    checks = re.search(r'"checks": \["(npm test)", "(.*?)"\]', page).groups()
+    test = "import unittest, dep, app\nclass T(unittest.TestCase):\n  def test(self): assert app.V == dep.V\n"
+    package = {"scripts": {"test": "checker"}}
+    world.commit(
+        {".gitignore": "node_modules\n.venv\n", "package.json": package, "test_app.py": test, "app.py": "V = 0"}
+    )
+    world.write(".worktreeinclude", include)
+    world.write("node_modules/c/cli.js", "#!/usr/bin/env node\nrequire('fs').statSync('made')").chmod(0o755)
+    (world.project / "node_modules/.bin").mkdir()
+    (world.project / "node_modules/.bin/checker").symlink_to("../c/cli.js")
+    world.execute("python3", "-m", "venv", "--without-pip", ".venv")
+    world.write(next(world.project.glob(".venv/lib/*/site-packages")) / "dep.py", "V = 1")
+    end = isolated(host, "touch made; echo V = 1 > app.py", checks=checks)
+    assert (end["status"], end["files_changed"]) == ("finished", ["app.py", "made"])
