@@ -341,7 +341,7 @@ class JsoncEditor:
             cuts.append((node.comma, node.comma + 1, ""))
         elif len(parent.children) > 1:
             cuts.append((parent.children[-2].comma, parent.children[-2].comma + 1, ""))
-        elif self.text[node.end : parent.end - 1] == self._margin(len(path) - 1):
+        elif re.fullmatch(r"\r?\n[ \t]*", self.text[node.end : parent.end - 1]):
             cuts = [(start, parent.end - 1, "")]
         self._splice(*cuts)
 
@@ -2441,19 +2441,19 @@ def study_git(name: str, words: Sequence[str], effect: Effect) -> bool:
     effect.spellings.append(" ".join(["git", *rest]))
     effect.lists.append(effect.cwd)
     arguments = Arguments(words, GIT_READS.get(verb, Usage()))
-    if verb in GIT_READS and _git_only_reads(verb, arguments):
+    if verb in GIT_READS and _git_only_reads(verb, words, arguments):
         _study_git_read(verb, words, arguments, effect, understood=plain and arguments.understood)
         return plain and arguments.understood and not _in_planted_repository(effect.cwd)
     _study_git_change(verb, arguments, effect)
     return False
 
 
-def _git_only_reads(verb: str, arguments: Arguments) -> bool:
+def _git_only_reads(verb: str, words: Sequence[str], arguments: Arguments) -> bool:
     first = "".join(arguments.operands[:1])
     if verb in ("branch", "tag"):
         return not first or (arguments.understood and arguments.has("-l --list --contains --merged --no-merged"))
     if verb == "config":
-        return len(arguments.operands) == 1 and bool(re.fullmatch(r"(user|core|branch|remote|init)\.\S+", first))
+        return bool(re.fullmatch(r"(--get )?(user|core|branch|remote|init)\.\S+", " ".join(words)))
     reading_forms = {"stash": ["list"], "worktree": ["list"], "reflog": ["", "show"], "remote": ["", "get-url"]}
     return first in reading_forms.get(verb, [first])
 
@@ -7857,9 +7857,6 @@ class Hook:
             Ledger().drop_reservations(self._holder())
             return {}
         Ledger().drop_reservations(self._prefix)
-        if self._event in ("SessionStart", "PreCompress"):
-            self._state |= {"recapped": False, "directed": False}
-            save(session_path(self.session), self._state)
         return (
             self._output(additionalContext=self._context())
             if self._event in ("UserPromptSubmit", "BeforeAgent", "SessionStart")
@@ -7870,14 +7867,19 @@ class Hook:
         return {"hookSpecificOutput": {"hookEventName": self._event, **fields}}
 
     def _context(self) -> str:
-        state, is_on = self._state, self._state.get("on", False)
-        text = f'<{NAME} state="off"/>'
-        if is_on:
-            text = f'<{NAME} state="on">{REMINDER if state.get("directed") else DIRECTIVE}</{NAME}>'
-        told = {"on": is_on, "directed": is_on, "recapped": True}
-        if told != state:
+        is_on, compactions = self._state.get("on", False), self._compactions()
+        is_new_context = self._event == "SessionStart" or self._state.get("compactions") != compactions
+        rules = REMINDER if self._state.get("directed") and not is_new_context else DIRECTIVE
+        text = f'<{NAME} state="on">{rules}</{NAME}>' if is_on else f'<{NAME} state="off"/>'
+        told = {"on": is_on, "directed": is_on, "compactions": compactions}
+        if told != self._state:
             save(session_path(self.session), told)
-        return text if state.get("recapped") else text + recap(checkout_root(self._cwd))
+        return text + recap(checkout_root(self._cwd)) if is_new_context else text
+
+    def _compactions(self) -> int:
+        """Gemini CLI has no event after a compaction, but each one leaves this line in its transcript."""
+        transcript = self._payload.get("transcript_path") if self._event == "BeforeAgent" else ""
+        return read_bytes(transcript).count(b'"Got it. Thanks for the additional context!"') if transcript else 0
 
     def _paths(self) -> list[str]:
         given = self._payload.get("tool_input") or {}
@@ -8998,7 +9000,7 @@ class Wiring:
         handler = {"name": NAME, "type": "command", "command": moved + hook_command_line([*self._command, "hook"])}
         edits = "write_file|replace"
         events = {"BeforeAgent": "", "BeforeTool": f"^({edits}|invoke_agent)$", "AfterTool": f"^({edits})$"}
-        self._hook(settings, events | {"AfterAgent": "", "PreCompress": ""}, lambda event: handler)
+        self._hook(settings, events | {"AfterAgent": ""}, lambda event: handler)
         self.steps_left.append("Gemini CLI starts MCP servers and hooks only in a folder that you trust.")
         return self._edits(settings)
 

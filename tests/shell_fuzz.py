@@ -46,11 +46,12 @@ FLAGS = {
     "find": "-name -type f -delete -print -fprint -exec ./tool {} + \\; -ls -fls -L -printf %p -o -newer -files0-from",
     "sed": "-n p 1p -i -e -E s/a/b/ s/a/b/wnew 's/a/b/w new' 'w new' 'r .env' '1e ./tool' 's/.*/.\\/tool/e' "
     "'R .env' -s '/[/]/w new' "
-    "'s/[/]/w new/' '1{p;w new' } -f --in-place -ni "
-    "'s|a|b|;W new' 's/[[:alpha:]/]/x/w new' 'y/a/b/'",
+    "'s/[/]/w new/' '1{p;w new' } -f -ni "
+    "--in-place 's|a|b|;W new' 's/[[:alpha:]/]/x/w new' 'y/a/b/'",
     "awk": """1 '{print}' '{print > "new"}' 'BEGIN{system("./tool")}' '{print | "./tool"}' -F: -f -vx=1 """
     """'BEGIN{getline x < ".env"; print x}' 'BEGIN{print ENVIRON["API_TOKEN"]}' 'BEGIN{ARGV[1]=".env"}1' 'NR>0'""",
-    "jq": """. -R -r -n env '$ENV' '$ ENV' .env -f --rawfile --slurpfile --arg x '"\\(env)"' '{env}' '.|env' '1.,env'""",
+    "jq": """. -R -r -n env '$ENV' '$ ENV' .env -f --rawfile --slurpfile --arg x '"\\(env)"' '{env}' '.|env' """
+    "'1.,env'",
     "diff": "-r -u -N -q -x.env --from-file=.env --to-file=.env -X -y",
     "git": "-C -c core.pager=./tool --no-pager diff.external=./tool",
     "git diff": "--stat --output=new --no-index --cached -p -R --ext-diff --name-only -U0 -O.env -s --check --quiet",

@@ -9,6 +9,7 @@ import pytest
 from conftest import need
 from lab.client import ToolError, eventually, only_end
 from lab.model import script
+from soak import Soak
 
 BLOCKED = script({"await": "go", "every": 0.2}, "done")
 
@@ -302,3 +303,8 @@ def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):
         assert world.serve().end(earlier)["final_output"] == "kept"
     finally:
         world.execute("umount", "-l", world.config_home)
+
+
+def test_a_short_soak(world, standin):
+    outcome = Soak(world, seed=1).run(200)
+    assert len(outcome["faults"]) == 4 and outcome["ends"]["finished"] > 100

@@ -110,6 +110,10 @@ def test_ordinary_changes_park(gate):
         PATH=. ls
         ./cat README.md
         git checkout -b topic
+        git config user.name --get
+        tee -
+        cat < README.md > /dev/stdin
+        echo x 1< README.md > /dev/stdout
         git restore --staged README.md
         case x in x) ls;; esac
         cat < /dev/tcp/127.0.0.1/9

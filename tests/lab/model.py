@@ -198,7 +198,7 @@ class Chat:
         }
 
 
-APIS = {"/v1/messages": Anthropic, "/responses": Responses, "GenerateContent": Gemini, "/chat/completions": Chat}
+APIS = {"/v1/messages": Anthropic, "/responses": Responses, "Content": Gemini, "/chat/completions": Chat}
 
 
 def due_steps(history, provider):
@@ -244,6 +244,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(status, json.dumps({"type": "error", "error": error}).encode(), step.get("headers", {}))
             return
         events = api.events(body, *self.move(api, step, history, tools))
+        if self.path.endswith(":generateContent"):
+            self.reply(200, json.dumps(next(events)).encode())
+            return
         frames = (
             ("event: {}\n".format(e["type"]) if "type" in e else "") + f"data: {json.dumps(e)}\n\n" for e in events
         )

@@ -51,7 +51,7 @@ def play(steps, inbox):
             with open(step["write"], "w", encoding="utf-8", newline="") as file:
                 file.write(step["text"])
         elif "force" in step or ("sh" in step and is_allowed("Bash", {"command": step["sh"]}, inbox)):
-            os.system(f"({step.get('force') or step['sh']}) </dev/null >/dev/null 2>&1")
+            os.system(f"({step.get('force') or step['sh']}\n) </dev/null >/dev/null 2>&1")
         elif "tool" in step:
             is_allowed(step["tool"], step["input"], inbox)
         elif "spawn" in step:

@@ -162,7 +162,8 @@ class World:
 
     def serve(self, *, cwd=None, env=None, **options):
         with self.errors.open("ab") as stderr:
-            client = Client(self.command, cwd=cwd or self.project, env=self.env | (env or {}), stderr=stderr, **options)
+            options.setdefault("stderr", stderr)
+            client = Client(self.command, cwd=cwd or self.project, env=self.env | (env or {}), **options)
         self.clients.append(client)
         return client
 

@@ -1,0 +1,116 @@
+"""The commands that a person uses beside a running server, some of them in a real terminal."""
+
+import json
+import shlex
+import shutil
+import socket
+
+import pytest
+from conftest import need
+from lab.client import eventually
+from lab.model import script
+
+import subagent_mcp as product
+
+ESCAPES = "\x1b]0;owned\x07\x1b[2J\u202e"
+
+
+class Terminal:
+    def __init__(self, world, words, columns):
+        self._tmux = lambda *words: world.execute("tmux", "-u", "-S", world.root / "tmux", *words).stdout
+        line = shlex.join([*world.command, *words]) + '; echo "exit $?"; sleep 600'
+        self._tmux("new-session", "-d", "-x", columns, "-y", 24, line)
+
+    def screen(self):
+        return self._tmux("capture-pane", "-p")
+
+    def shows(self, text):
+        return eventually(lambda: text in (screen := self.screen()) and screen)
+
+    def press(self, *keys):
+        self._tmux("send-keys", *keys)
+
+    def close(self):
+        self._tmux("kill-server")
+
+
+@pytest.fixture
+def terminal(world):
+    need(shutil.which("tmux"), "tmux")
+    opened = []
+    yield lambda *words, columns=80: opened.append(Terminal(world, words, columns)) or opened[-1]
+    for each in opened:
+        each.close()
+
+
+@pytest.mark.parametrize("columns", [80, 160])
+def test_top_shows_every_server_and_a_key_answers_a_request(world, standin, terminal, columns):
+    one, other = world.serve(), world.serve()
+    one.launch(script({"sh": "ls"}, {"await": "never"}), name="builder", write_paths=["src/a.py"])
+    other.launch(script({"sh": f"touch yes # {ESCAPES}"}, {"sh": "touch no"}, "done"), name="asker")
+    top = terminal("top", columns=columns)
+    screen = top.shows("asks: touch yes # \\x1b]0;owned\\x07\\x1b[2J\\u202e")
+    assert all(word in screen for word in ("builder", "processing", "standin-sonnet", "holds: src/a.py", "TOKENS"))
+    top.press("a")
+    top.shows("asks: touch no")
+    top.press("d")
+    assert other.end("asker")["denied"] and world.has("yes") and not world.has("no")
+    top.press("q")
+    top.shows("exit 0")
+
+
+def test_approve_needs_a_terminal_and_lifts_an_irreversible_request(world, standin, host, terminal):
+    world.commit()
+    world.write("README.md", "uncommitted")
+    host.parked(host.launch(script({"sh": "git restore ."}, "done"), name="a"))
+    refused = world.cli("approve", "a", stdin="y\n")
+    assert refused.returncode == 1 and "terminal" in refused.stderr
+    window = terminal("approve", "a")
+    assert "git restore ." in window.shows("Allow?")
+    window.press("y", "Enter")
+    window.shows("exit 0")
+    assert host.end("a")["status"] == "finished" and world.read("README.md") == "hello\n"
+
+
+def test_run_asks_at_a_terminal(world, standin, terminal):
+    window = terminal("run", script({"sh": "touch yes"}, {"sh": "touch no"}, "the answer" + ESCAPES))
+    window.shows("Allow?")
+    window.press("y", "Enter")
+    window.shows("    touch no")
+    window.press("Enter")
+    assert "the answer\\x1b]0" in window.shows("exit 0") and world.has("yes") and not world.has("no")
+
+
+def test_ps_deny_logs_and_kill_reach_another_servers_agent(world, standin, host):
+    agent = host.launch(script({"sh": "make " + ESCAPES}, {"await": "never"}), name="far")
+    host.parked(agent)
+    assert [row["id"] for row in json.loads(world.cli("ps", "--json", cwd="/").stdout)] == [agent]
+    shown = [world.cli(*words).stdout for words in (["ps"], ["deny", "far", "--reason", "NO"], ["logs", "far"])]
+    assert all("make \\x1b" in text and "\x1b" not in text for text in shown)
+    assert world.cli("kill", agent, cwd="/").stdout == f"{agent}: stopped\n"
+    assert "stopped: it was killed" in world.cli("logs", "-f", "far").stdout
+    assert world.cli("ps").stdout == "no agents are running\n"
+
+
+def test_the_channel_to_a_server_is_closed_to_others(world, standin, host):
+    agent = host.launch(script({"await": "never"}))
+    [contact] = world.slots.glob("owner-*")
+    assert (world.slots.stat().st_mode & 0o777, contact.stat().st_mode & 0o777) == (0o700, 0o600)
+    with socket.socket(socket.AF_UNIX) as visitor:
+        visitor.connect(json.loads(contact.read_text())["address"])
+        request = {"secret": "guess", "tool": "kill_agent", "arguments": {"agent_id": agent}, "by_person": True}
+        visitor.sendall(json.dumps(request).encode() + b"\n")
+        assert visitor.recv(99) == b""
+    assert host.status(agent) == "processing"
+    world.slots.chmod(0o777)
+    assert "not private" in world.cli("ps").stderr
+
+
+def test_every_command_has_help_and_a_failure_is_one_line(world):
+    listing = world.cli("--help").stdout
+    for name in (*product.COMMANDS, "hook"):
+        assert name in listing and world.cli(name, "--help").stdout.startswith(f"usage: subagent-mcp {name}")
+    assert world.cli("--version").stdout == f"subagent-mcp {product.__version__}\n"
+    for words in (["nonsense"], ["run"], ["logs", "nobody"], ["route", "codng"], ["run", "--tasks", "no"], ["top"]):
+        done = world.cli(*words)
+        assert done.returncode and done.stderr.startswith("subagent-mcp: ") and done.stderr.count("\n") == 1
