@@ -604,8 +604,8 @@ def runs_under_an_agent() -> bool:
     """Whether an agent started this process. The ancestry is asked too, as an environment is easily stripped."""
     if os.environ.get("SUBAGENT_MCP_SUBAGENT") == "1":
         return True
-    pid = os.getppid()
-    while LINUX and pid > 1:
+    pid = os.getppid() if LINUX else 0
+    while pid > 1:
         name, pid = _name_and_parent(pid)
         if name == AGENT_KEEPER:
             return True
@@ -627,12 +627,19 @@ def desktop_config_folder() -> str:
     return os.path.expanduser("~/.config" if LINUX else "~/Library/Application Support")
 
 
+def host_pid() -> str:
+    """The same for a server as for a hook that the same host runs. PowerShell has no cheap way to tell."""
+    return "unknown" if WINDOWS else str(os.getppid())
+
+
 def hook_command_line(argv: Sequence[str]) -> str:
     """A shell line that is told the host's process id, and that succeeds even when the program is gone."""
     import shlex
 
     if WINDOWS:
-        return "& " + " ".join("'" + word.replace("'", "''") + "'" for word in argv) + "; exit 0"
+        return (
+            "& " + " ".join("'" + word.replace("'", "''") + "'" for word in argv) + f" --host-pid {host_pid()}; exit 0"
+        )
     return shlex.join(argv) + ' --host-pid "$PPID" 2>/dev/null || true'
 
 
@@ -4200,6 +4207,7 @@ class Session(NamedTuple):
     closed_paths: Sequence[str] = ()
     git_folders: Sequence[str] = ()
     network: bool = True
+    is_confined: bool = False  # by our sandbox
     environment: Mapping[str, str] = {}
 
 
@@ -4773,7 +4781,14 @@ class CodexDriver(Driver):
         if self._is_new:
             texts[0], self._is_new = self._with_instructions(texts[0]), False
         schema = self.session.schema if _is_strict(self.session.schema) else None
-        turn = {"threadId": self.session_id, "permissions": NAME, "effort": self._route.effort, "outputSchema": schema}
+        # Inside our sandbox its own would add nothing, and cannot always start.
+        profile = ":danger-full-access" if self.session.is_confined and self.session.network else NAME
+        turn = {
+            "threadId": self.session_id,
+            "permissions": profile,
+            "effort": self._route.effort,
+            "outputSchema": schema,
+        }
         self._starting += 1
         reply = yield "turn/start", without_empty({**turn, "input": [{"type": "text", "text": text} for text in texts]})
         self._starting -= 1
@@ -5250,27 +5265,35 @@ REMOTE_SCRIPT = (
 )
 
 
-class CliFiles(NamedTuple):
-    state: Sequence[str]  # the folders that a CLI writes to; the first holds the rest of this
-    settings: Sequence[str]
-    logins: Sequence[str]
+# Each CLI's folders, with the settings and the logins that it needs from them.
+CLI_FOLDERS = {
+    "claude": {"~/.claude": ("settings.json CLAUDE.md rules local", ".credentials.json")},
+    "codex": {"~/.codex": ("config.toml AGENTS.md hooks.json rules skills packages", "auth.json")},
+    "gemini": {"~/.gemini": ("settings.json GEMINI.md policies .env", "oauth_creds.json")},
+    "opencode": {
+        "~/.config/opencode": ("opencode.json opencode.jsonc AGENTS.md node_modules", ""),
+        "~/.local/share/opencode": ("", "auth.json"),
+        "~/.local/state/opencode": ("", ""),
+        "~/.cache/opencode": ("", ""),
+    },
+}
 
 
-def cli_files(provider: str) -> CliFiles:
-    def at_home(*names: str) -> list[str]:
-        return [os.path.join(home_folder(), name) for name in names]
-
-    opencode = at_home(".local/share/opencode", ".local/state/opencode", ".cache/opencode")
-    return {
-        "claude": CliFiles([claude_home()], ("settings.json", "CLAUDE.md", "rules", "local"), [".credentials.json"]),
-        "codex": CliFiles([codex_home()], ("config.toml", "AGENTS.md", "hooks.json", "rules", "skills"), ["auth.json"]),
-        "gemini": CliFiles(at_home(".gemini"), ("settings.json", "GEMINI.md", "policies"), ["oauth_creds.json"]),
-        "opencode": CliFiles(opencode, (), ["auth.json"]),
-    }[provider]
+def cli_mounts(provider: str, private: str) -> Iterator[tuple[str, str, str]]:
+    """A CLI gets folders of the agent's own, so nothing that is written there reaches the user's CLI."""
+    moved = {"~/.claude": claude_home(), "~/.codex": codex_home()}
+    for number, (usual, (settings, logins)) in enumerate(CLI_FOLDERS.get(provider, {}).items()):
+        folder = os.path.realpath(make_folder(moved.get(usual, os.path.expanduser(usual))))
+        own = make_folder(os.path.join(private, f"{provider}-{number}"))
+        yield "--bind", own, folder
+        for name in (*settings.split(), *logins.split()):
+            planted = os.path.join(own, name)  # by an earlier run, where the user has no such file
+            (remove_folder if os.path.isdir(planted) and not os.path.islink(planted) else remove_file)(planted)
+            yield "--bind" if name in logins.split() else "--ro-bind", os.path.join(folder, name), ""
 
 
 def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
-    """Bubblewrap's arguments. The CLI gets a state folder of the agent's own, with the user's settings read-only."""
+    """Bubblewrap's arguments. A later mount covers an earlier one."""
     mounts = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
 
     def bind(how: str, source: str, target: str = "") -> None:
@@ -5294,20 +5317,8 @@ def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
         bind("--ro-bind", os.path.join(folder, "hooks"))
     for name in (".claude", ".codex", ".gemini", ".mcp.json", *([".git"] if policy.origin else [])):
         bind("--ro-bind", os.path.join(policy.root, name))
-    if provider:
-        files = cli_files(provider)
-        for number, folder in enumerate(files.state):
-            bind(
-                "--bind",
-                make_folder(os.path.join(private, f"{provider}-{number}")),
-                os.path.realpath(make_folder(folder)),
-            )
-        for name in (*files.settings, *files.logins):
-            planted = os.path.join(private, f"{provider}-0", name)  # by an earlier run, where the user has none
-            (remove_folder if os.path.isdir(planted) and not os.path.islink(planted) else remove_file)(planted)
-            bind(
-                "--bind" if name in files.logins else "--ro-bind", os.path.join(os.path.realpath(files.state[0]), name)
-            )
+    for mount in cli_mounts(provider, private):
+        bind(*mount)
     return [
         *mounts,
         "--unshare-pid",
@@ -5482,9 +5493,11 @@ class Link:
 
     def _on_exit(self) -> None:
         self.is_usable = False
-        cause = f"the CLI exited with status {self.child.exited.result()}: {str(self._stderr)[-400:]}"
+        status = self.child.exited.result()
+        cause = f"the CLI exited with status {status}: {str(self._stderr)[-400:]}"
+        cause = re.sub(r"\x1b\[[\d;]*m", "", cause)
         for conversation in self._everyone():
-            conversation.fail(Failure("crashed", cause.rstrip(": ")))
+            conversation.fail(Failure("not_installed" if status == 127 else "crashed", cause.rstrip(": ")))
             conversation.closed.resolve(None)
 
 
@@ -6886,6 +6899,7 @@ class Run:
                 any(r.covers_tool(parse_rule(tool, "").tool) for r in tools) for tools in policy.tool_lists
             ),
             closed_paths=() if policy.ceiling == "yolo" or plan.placement.kind == SANDBOX else closed,
+            is_confined=plan.placement.kind == SANDBOX,
             git_folders=git_folders(policy.root),
             network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
             environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
@@ -8695,7 +8709,7 @@ class McpServer:
         try:
             call.folder = await self._folder()
             if name == "orchestration-mode":
-                hooked = load(session_path(f"host {os.getppid()}")).get("session") if "gemini" in self._client else ""
+                hooked = load(session_path(f"host {host_pid()}")).get("session") if "gemini" in self._client else ""
                 call.session = str(meta.get("threadId") or self._session or hooked or "")
             worked, text = await tool_text(call, name, arguments)
         except InputRequired as question:

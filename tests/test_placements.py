@@ -130,7 +130,7 @@ def do_the_job_far_away(world, placement):
 def cut_the_connection(world, host, placement, program):
     steps = script({"sh": "setsid nohup sleep 782 >/dev/null 2>&1 & sleep 783"})
     before = set(world.processes())
-    agent = host.launch(steps, placement=placement, allow=["Bash"])
+    agent = host.launch(steps, placement=placement)
     host.parked(agent)
     host.call("respond_permission", agent_id=agent, decision="allow")
     eventually(lambda: world.is_running("sleep 782") and world.is_running("sleep 783"))

@@ -77,6 +77,7 @@ def main():
     if os.environ.get("CLAUDECODE") or os.environ.get("STANDIN_DIES"):
         print("cannot start here", file=sys.stderr)
         sys.exit(3)
+    sys.stdin.reconfigure(encoding="utf-8")
     steps, inbox = [], []
     while message := inbox.pop(0) if inbox else json.loads(sys.stdin.readline() or "null"):
         if message["type"] == "control_request":
@@ -92,6 +93,7 @@ def main():
             if "SCRIPT:[" in text:
                 steps = DECODER.raw_decode(text, text.rindex("SCRIPT:[") + 7)[0]
             result = play(steps, inbox)
+            result = str(time.time()) if result == "THE TIME" else result
             usage = {"input_tokens": 100, "output_tokens": 10}
             send(type="result", subtype="success", result=result, usage=usage, user_message_uuids=[message["uuid"]])
             if steps and steps[0].get("at_once"):
