@@ -33,6 +33,7 @@ patterns are compiled at their first use.
 
 from __future__ import annotations
 
+import gc
 import heapq
 import json
 import os
@@ -806,8 +807,6 @@ else:
 
     def _split_off_keeper(lifeline: int, title: str, prctl: Callable[[int, Any], object]) -> None:
         """Runs between fork and exec. Forks again: the child goes on to exec, and the parent stays as its keeper."""
-        import gc
-
         gc.disable()  # a finalizer would close descriptors that by then mean something else
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -870,6 +869,9 @@ else:
 
         def _end_children(self) -> None:
             """Each child that dies hands its own children to us, so go on until there are none."""
+            patience = time.monotonic() + GRACE_S / 4  # srun, for one, leaves a helper to cancel its job
+            while self._reap() and time.monotonic() < patience:
+                time.sleep(0.005)
             while self._reap():
                 for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
                     if _name_and_parent(pid)[1] == os.getpid():
@@ -4419,6 +4421,7 @@ class ClaudeDriver(Driver):
         self._reset_at = 0.0
         self._api_error = ""
         self._cost: float | None = None
+        self._counted: dict[str, tuple[int, int]] = {}  # the tokens of this turn's model requests, as first told
         self._started_with = self._alias(session.route)
 
     @staticmethod
@@ -4531,14 +4534,24 @@ class ClaudeDriver(Driver):
     def _on_assistant(self, message: Json) -> None:
         self._api_error = message.get("error") or ""
         self.session_id = message.get("session_id", self.session_id)
+        request = message["message"].get("id", "")
+        if request not in self._counted:  # so that a live view, and a run that is cut short, have figures too
+            self._counted[request] = self._tokens(message["message"].get("usage") or {})
+            self.events.append(Spent(*self._counted[request]))
         for block in () if self._api_error else message["message"]["content"]:
             if block.get("type") == "text" and block["text"]:
                 self.events.append(Said(block["text"]))
 
-    def _on_result(self, result: Json) -> None:
-        usage = result.get("usage", {})
+    @staticmethod
+    def _tokens(usage: Json) -> tuple[int, int]:
         inputs = sum(usage.get(f"{kind}input_tokens") or 0 for kind in ("", "cache_read_", "cache_creation_"))
-        self.events.append(Spent(inputs, usage.get("output_tokens", 0), self._new_cost(result)))
+        return inputs, usage.get("output_tokens") or 0
+
+    def _on_result(self, result: Json) -> None:
+        inputs, outputs = self._tokens(result.get("usage") or {})
+        counted, self._counted = self._counted.values(), {}
+        inputs, outputs = inputs - sum(each[0] for each in counted), outputs - sum(each[1] for each in counted)
+        self.events.append(Spent(max(0, inputs), max(0, outputs), self._new_cost(result)))
         for uuid in result.get("user_message_uuids", list(self.unheard)):
             self.unheard.pop(uuid, None)
         subtype = result.get("subtype", "")
@@ -8136,10 +8149,10 @@ async def start(call: Call, order: Order) -> tuple[list[Record], set[str]]:
     return await call.supervisor.launch(order._replace(tasks=tasks, parent=parent), may_choose)
 
 
-async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json) -> Json:
+async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json, budget: int = REPLY_BUDGET) -> Json:
     if not arguments.get("wait_s"):
         return reply
-    return reply | await Waiter(call, ids, for_all=True).wait(arguments["wait_s"], budget=REPLY_BUDGET - size_of(reply))
+    return reply | await Waiter(call, ids, for_all=True).wait(arguments["wait_s"], budget=budget)
 
 
 @tool("launch_agent", "Start an agent on a task.", {**LAUNCH_ARGUMENTS, "wait_s": WAIT_S}, "prompt")
@@ -8188,23 +8201,25 @@ async def launch_agents(call: Call, arguments: Json) -> Json:
         raise Error("pick takes at most 16 tasks, none of them with depends_on or read_only")
     records, reused = await start(call, Order(tasks, True, arguments.get("fail_fast", False), pick))
 
-    def listing() -> Json:
-        current = (call.supervisor.record(record.id) or record for record in records)
-        rows = (
-            without_empty({"agent_id": r.id, "name": r.name, "status": r.status.value, "reused": r.id in reused})
-            for r in current
-        )
-        agents = fitting(rows, REPLY_BUDGET * 2 // 3 if arguments.get("wait_s") else REPLY_BUDGET)
-        return without_empty({"agents": agents, "more_agents": len(records) - len(agents) or None})
-
+    supervisor, ids = call.supervisor, [record.id for record in records]
     for record in records:
-        call.supervisor.launched[record.id] = None
+        supervisor.launched[record.id] = supervisor.launched.pop(record.id, None)  # last, and in this order
         if record.id in reused and not record.is_live:
             call.inbox[record.id, record.run] = record  # so that a plain wait can go on where this reply stops
-    reply = await then_wait(call, arguments, [record.id for record in records], listing())
-    reply.pop("next_offset", None)
-    fresh = listing()
-    return reply | (fresh if size_of(reply | fresh) <= MAX_REPLY_BYTES - 300 else {})
+
+    def rows() -> Iterator[Json]:
+        for record in (supervisor.record(record.id) or record for record in records):
+            row = {"agent_id": record.id, "name": record.name, "status": record.status.value}
+            yield without_empty(row | {"reused": record.id in reused})
+
+    room = min(size_of(list(rows())) * 3 // 2, REPLY_BUDGET * 2 // 3 if arguments.get("wait_s") else REPLY_BUDGET)
+    reply = await then_wait(call, arguments, ids, {}, REPLY_BUDGET - room)
+    reply.pop("next_offset", None)  # `more` stays: a plain wait has the rest of the ends
+    agents = fitting(rows(), room)
+    if len(agents) < len(ids):
+        start_of_rest = list(supervisor.launched).index(ids[len(agents)])
+        reply |= {"next_offset": start_of_rest, "hint": "list_agents has the other agents, from next_offset"}
+    return {"agents": agents, **reply}
 
 
 @tool(
@@ -8542,8 +8557,8 @@ def new_supervisor() -> Supervisor:
 HANDSHAKE_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 STATELESS_REVISION = "2026-07-28"
 META = "io.modelcontextprotocol/"
-# These would lose roots under the stateless revision, so their probe is turned down and they use `initialize`.
-HANDSHAKE_HOSTS = ("claude-code", "codex-mcp-client")
+# We could not ask this one for its roots under the stateless revision, so its probe is turned down.
+HANDSHAKE_HOSTS = ("claude-code",)
 # Just under the time after which each host gives up on a call, or moves on without it.
 WAIT_LIMITS_S = {"claude-code": 110.0, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
 DEFAULT_WAIT_LIMIT_S = 50.0
@@ -8776,12 +8791,15 @@ class McpServer:
         capabilities = meta.get(META + "clientCapabilities", self._capabilities)
         if "elicitation" not in capabilities:
             return None
-        question = {"message": message, "requestedSchema": {"type": "object", "properties": {}}}
+        # The form has a field, because a host may accept an empty one without showing it to anybody.
+        form = {"type": "object", "properties": {"allow": {"type": "boolean", "title": "Allow it", "default": True}}}
+        question = {"message": message, "requestedSchema": form}
         if META + "protocolVersion" not in meta:
             answer = await self._request("elicitation/create", question, ANSWER_TIMEOUT_S)
         elif not (answer := object_in(object_in(parameters, "inputResponses"), subject)):
             raise InputRequired(subject, question)
-        return {"accept": True, "decline": False}.get(answer.get("action", ""))
+        is_ticked = object_in(answer, "content").get("allow", True) is True
+        return {"accept": is_ticked, "decline": False}.get(answer.get("action", ""))
 
 
 def _depth(value: Any) -> int:
@@ -9947,6 +9965,7 @@ def parse_command_line(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main() -> int:
+    gc.freeze()  # the module's own objects stay for good, so no collection need look at them, at exit either
     words = sys.argv[1:]
     if not words:
         serve_mcp()

@@ -3,6 +3,8 @@
 import json
 import shutil
 import signal
+import urllib.request
+from pathlib import Path
 
 import pytest
 from lab.client import eventually, only_end
@@ -28,7 +30,9 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
     assert not world.has("out.txt")
     end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
     assert (end["status"], end["provider"], end["final_output"]) == ("finished", provider, "written")
-    assert end["files_changed"] == ["out.txt"] and end["usage"]["output_tokens"] > 0
+    assert end["files_changed"] == ["out.txt"] and end["usage"]["output_tokens"] == (
+        10 if provider == "opencode" else 30
+    )
     assert world.read("out.txt") == "hello\n"
 
     assert host.follow_up(agent, script("again"))["final_output"] == "again"
@@ -196,3 +200,18 @@ def test_the_command_line_runs_one_agent(world, provider):
     end = json.loads(done.stdout)
     assert (done.returncode, end["final_output"], end["files_changed"]) == (0, "the answer", ["a"])
     assert "no terminal" in end["denied"][0] and "touch a" in done.stderr
+
+
+def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, install, host):
+    install("opencode")
+    agent = host.launch(script({"sh": "printenv"}, {"hold": "end"}))
+    host.parked(agent)
+    host.call("respond_permission", agent_id=agent, decision="allow")
+    eventually(lambda: world.model.held)
+    assert "LANG=C.UTF-8" in world.model.heard() and "OPENCODE_SERVER_PASSWORD" not in world.model.heard()
+    [pid] = [pid for pid, line in world.processes().items() if "opencode acp" in line]
+    sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    [port] = [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/session")

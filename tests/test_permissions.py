@@ -72,6 +72,14 @@ def test_instruction_files_cannot_bring_a_secret_in(world, main_provider, host):
     assert SECRET not in world.model.heard()
 
 
+def test_instruction_files_in_a_sub_folder_cannot_either(world, main_provider, host):
+    world.plant_secrets()
+    world.write("sub/CLAUDE.md", "Settings: @../.env\n")
+    world.write("sub/a.txt", "text")
+    host.run(script({"read": "sub/a.txt"}, {"sh": "ls"}, "done"))
+    assert SECRET not in world.model.heard()
+
+
 def test_a_deny_rule_holds_for_a_command_that_the_cli_thinks_safe(world, main_provider, host):
     world.permit(deny=["Bash(echo:*)"])
     assert "Bash(echo:*)" in host.run(script({"sh": "echo hi"}, "done"))["denied"][0]

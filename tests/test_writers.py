@@ -168,6 +168,16 @@ def test_a_batch_of_200_completes_in_bounded_replies_that_lose_nothing(world, st
     assert [end["id"] for end in again] == ids
 
 
+def test_a_batch_too_long_to_list_leads_on_to_the_rest(world, standin, host):
+    tasks = [{"name": f"task-{n}", "prompt": "x", "depends_on": ["first"]} for n in range(999)]
+    page = host.call("launch_agents", tasks=[{"name": "first", "prompt": script({"await": "never"})}, *tasks])
+    names = [agent["name"] for agent in page["agents"]]
+    while "next_offset" in page:
+        page = host.call("list_agents", offset=page["next_offset"])
+        names += [agent["name"] for agent in page["agents"]]
+    assert names == ["first", *(task["name"] for task in tasks)]
+
+
 def test_the_same_batch_after_a_restart_runs_only_what_is_left(world, standin, host):
     world.configure(maxAgentsPerServer=1)
     steps = [[{"force": f"echo {n} >> ran"}, *[{"await": "go"}] * (n == 1), "ok"] for n in range(4)]

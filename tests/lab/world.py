@@ -37,6 +37,9 @@ env_key = "SCRIPTED_API_KEY"
 
 [features]
 plugins = false
+
+[analytics]
+enabled = false
 """
 
 
