@@ -5,27 +5,29 @@ The assistant is the *host*; the CLIs that it hands work to are *agents*. Each s
 only the sections above it, which `scripts/outline` enforces.
 
 Contents
-   1. Errors and limits                       22. The Claude Code driver
-   2. Text                                    23. The Codex driver
-   3. JSONC                                   24. The Agent Client Protocol drivers
-   4. Schemas                                 25. Placements
-   5. Operating system                        26. Conversations
-   6. Files                                   27. Worktrees and checks
-   7. Config                                  28. Plans
-   8. Event loop                              29. Admission
-   9. Streams and children                    30. Supervisor
-  10. Shell reader                            31. Reports
-  11. What programs do                        32. Notes
-  12. What command lines do                   33. Host hooks
-  13. Permission rules                        34. Between servers
-  14. Gate                                    35. Tools
-  15. Secrets that a search could reach       36. MCP wire
-  16. Routing                                 37. Wiring into hosts
-  17. The ruleset                             38. The managed block
-  18. Claim rules                             39. Doctor
-  19. The ledger                              40. Terminal
-  20. Journal                                 41. Command line
-  21. Drivers
+   1. Errors and limits                       24. The Agent Client Protocol drivers
+   2. Text                                    25. Placements
+   3. JSONC                                   26. Conversations
+   4. Schemas                                 27. Worktrees
+   5. Operating system                        28. Plans
+   6. Files                                   29. Admission
+   7. Config                                  30. Requests
+   8. Event loop                              31. Verifying
+   9. Streams and children                    32. Runs
+  10. Shell reader                            33. Housekeeping
+  11. What programs do                        34. Launching
+  12. What command lines do                   35. Merging
+  13. Permission rules                        36. Reports
+  14. Gate                                    37. Notes
+  15. Secrets that a search could reach       38. Host hooks
+  16. Routing                                 39. Between servers
+  17. The ruleset                             40. Tools
+  18. Claim rules                             41. MCP wire
+  19. The ledger                              42. Wiring into hosts
+  20. Journal                                 43. The managed block
+  21. Drivers                                 44. Doctor
+  22. The Claude Code driver                  45. Terminal
+  23. The Codex driver                        46. Command line
 
 Hosts start this program often, so modules that only some requests need are imported where they are used, and
 patterns are compiled at their first use.
@@ -44,8 +46,18 @@ import stat
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from enum import Enum, IntEnum
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, NoReturn, Protocol, TypeVar, Union
@@ -157,6 +169,20 @@ def rename_tags(text: str) -> str:
     """Rename the tags that a host takes for the word of its harness, so that an agent cannot speak as one."""
     tags = "subagent-mcp|system-reminder|task-notification|hook_context|untrusted_context|this is a request from"
     return re.sub(rf"(?i)<(\s*/?\s*)(?={tags})", r"<\1quoted-", text)
+
+
+def composed(text: str) -> str:
+    """An accented letter can be typed as one character or as two."""
+    if text.isascii():
+        return text
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text)
+
+
+def abridged(names: Sequence[str], limit: int) -> list[str]:
+    shown = [clip(name, 160) for name in names[:limit]]
+    return shown if len(names) <= limit else [*shown, f"… {len(names) - limit} more"]
 
 
 def without_empty(fields: Json) -> Json:
@@ -550,7 +576,7 @@ class PipeEnd:
 
 def fold(path: str) -> str:
     """One spelling for the paths that this system takes for the same."""
-    return os.path.normcase(path).lower() if CASE_BLIND else path
+    return composed(os.path.normcase(path).lower()) if CASE_BLIND else path
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -2853,11 +2879,11 @@ def path_pattern(pattern: str, base: str) -> re.Pattern[str]:
     for step in steps[plain:]:
         escaped = re.sub(r"(\\\*)+", "[^/]*", re.escape(fold(step))).replace(r"\?", "[^/]")
         regex += "(?:/[^/]+)*" if step == "**" else "/" + escaped
-    return re.compile(regex + "(?:/|$)")
+    return re.compile(composed(regex) + "(?:/|$)")
 
 
 def path_matches(path: str, pattern: str, base: str) -> bool:
-    return bool(path_pattern(pattern, base).match(fold(path).replace(os.sep, "/")))
+    return bool(path_pattern(pattern, base).match(composed(fold(path)).replace(os.sep, "/")))
 
 
 class Rule(NamedTuple):
@@ -3908,6 +3934,14 @@ class Ledger:
         if claim.server:
             self._own[claim.holder] = name, claim
 
+    def reserve(self, claim: Claim) -> Obstacle | None:
+        """Record a passing claim, unless one of its files is held."""
+        with self.open() as claims:
+            obstacle = write_obstacle(claim, claim.files, claims, rewrite=False)
+            if obstacle is None:
+                self.put(claim)
+            return obstacle
+
     def drop(self, holder: str) -> None:
         if holder in self._own:
             self._remove(self._own.pop(holder)[0])
@@ -4069,6 +4103,15 @@ class Record:
         if status is not self.status and status not in TRANSITIONS[self.status]:
             raise RuntimeError(f"agent {self.id} cannot go from {self.status.value} to {status.value}")
         self.status = status
+
+    def next_run(self) -> Record:
+        """A copy for the next run. This one may still be waiting to be reported."""
+        import copy
+
+        record = copy.deepcopy(self)
+        record.begin_run()
+        record.move_to(Status.QUEUED)
+        return record
 
     def save(self) -> None:
         save(self.path("record.json"), vars(self))
@@ -5748,7 +5791,7 @@ def _codex_denials(config: Json) -> Iterator[str]:
         yield from [f"WebFetch(domain:{domain})"] if mode == "deny" else []
 
 
-# ==== Worktrees and checks ============================================================================================
+# ==== Worktrees =======================================================================================================
 
 
 async def exclusively(root: str, work: Callable[[], Awaitable[T]]) -> T:
@@ -5842,10 +5885,16 @@ class Worktree:
     def patch_path(self) -> str:
         return self._record.path("diff.patch")
 
-    def counterpart(self, path: str) -> str:
+    def _counterpart(self, path: str) -> str:
         return self.path + path[len(self.origin) :] if is_within(path, self.origin) else path
 
-    def submodules(self) -> tuple[str, ...]:
+    def adopt(self, policy: Policy) -> Policy:
+        """The same policy, moved from the checkout to this worktree."""
+        moved = policy._replace(root=self.path, cwd=self._counterpart(policy.cwd), origin=policy.root)
+        write_paths = tuple(map(self._counterpart, policy.write_paths))
+        return moved._replace(write_paths=write_paths, submodules=self._submodules())
+
+    def _submodules(self) -> tuple[str, ...]:
         listed = re.findall(r"(?m)^\s*path\s*=\s*(.+?)\s*$", read_text(os.path.join(self.origin, ".gitmodules")))
         return tuple(os.path.join(self.path, name) for name in listed)
 
@@ -5860,7 +5909,24 @@ class Worktree:
             raise Failure("crashed", f"the worktree {self.path} is gone")
         return Snapshot(self.path, self.facts["git"], self._record.path())
 
-    async def make(self, dependencies: Sequence[Record]) -> None:
+    async def prepare(self, dependencies: Sequence[Record]) -> str:
+        """Get ready for a run. Returns what the agent must be told."""
+        record, conflicts = self._record, self.facts.get("conflicts")
+        if self.is_open and not conflicts and os.path.isdir(self.path):
+            await self.clear_litter()
+            return ""
+        note = "Your worktree has been remade from the project as it is today." if record.session else ""
+        if self.facts.get("files") and self.facts["state"] != "merged" and os.path.exists(self.patch_path):
+            kept = record.path(f"diff-{record.run - 1}.patch")
+            replace_file(self.patch_path, kept)
+            note += f" It does not hold your earlier changes{', which conflicted' if conflicts else ''}. They were:\n"
+            note += clip(to_text(read_bytes(kept, 0, 60_001)), 60_000)
+        remove_file(self.patch_path)
+        await self._make([other for other in dependencies if Worktree(other).is_open])
+        record.save()
+        return note
+
+    async def _make(self, dependencies: Sequence[Record]) -> None:
         """Start from what the user sees, plus the unmerged work of the dependencies."""
         await self.remove("making")
         with self._of_user() as user:
@@ -5878,11 +5944,12 @@ class Worktree:
             await exclusively(self.origin, add)
             await Git(self.path, "core.autocrlf=false")("read-tree", "--reset", "-u", first)
             included = await self._copy_included(user.git)
-        if self.submodules():
+        if self._submodules():
             self._record.warn("submodule folders are empty in the worktree, and changes in them are not merged")
         self.facts.clear()
         self.facts.update(state="open", git=git_folders(self.path)[0], base=base, result=first, first=first)
-        self.facts.update(included=included, contains={other.id: other.worktree["result"] for other in dependencies})
+        self.facts["tree"] = start
+        self.facts.update(included=included, contains={other.id: other.worktree["tree"] for other in dependencies})
         for other in dependencies:
             self.facts["contains"] |= other.worktree["contains"]
 
@@ -5894,7 +5961,7 @@ class Worktree:
         work = other.worktree
         if not work["contains"] or not seen.issuperset(work["contains"]):
             return work
-        return {"base": work["first"], "result": await user.commit(work["result"] + "^{tree}", work["first"])}
+        return {"base": work["first"], "result": await user.commit(work["tree"], work["first"])}
 
     async def _copy_included(self, git: Git) -> list[str]:
         """Bring the ignored files that `.worktreeinclude` names. Returns those that could show up in a diff."""
@@ -5925,10 +5992,15 @@ class Worktree:
             replace_file(self.patch_path + ".new", self.patch_path)
             counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await agent.git(*compare, "--numstat"))
             changes = await agent.changes(facts["base"], tree)
-            facts["result"] = await agent.commit(tree, facts["base"])
+            facts.update(tree=tree, result=await agent.commit(tree, facts["base"]))
         facts["lines"] = sum(int(added) + int(removed) for added, removed in counts)
         facts["files"] = [change.path for change in changes]
         facts["repositories"] = [change.path for change in changes if change.is_repository]
+
+    async def refresh(self) -> None:
+        """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
+        if self.is_open and os.path.isdir(self.path):
+            await self.capture()
 
     def problems(self, task: Json) -> list[str]:
         """Why the captured diff may not be merged."""
@@ -6047,21 +6119,6 @@ def _swap_in(root: str, changes: Sequence[Change], staging: str) -> None:
         raise
 
 
-class Check(NamedTuple):
-    result: str
-    exit_code: int | None
-    output: str  # its end
-
-
-async def run_check(program: Program) -> Check:
-    try:
-        outcome = await run_program(program, timeout=CHECK_TIMEOUT_S, tail=16_000)
-    except OSError as error:
-        return Check("not_started", None, explain_error(error))
-    results = {0: "passed", None: "timed_out", 126: "not_started", 127: "not_started"}
-    return Check(results.get(outcome.status, "failed"), outcome.status, to_text(outcome.stdout).strip())
-
-
 # ==== Plans ===========================================================================================================
 # A launch's arguments, checked against today's config and turned into a policy and routes. Nothing starts here.
 
@@ -6098,6 +6155,10 @@ def working_folder(given: str, default: str) -> str:
     return folder
 
 
+def exact_rule(check: str) -> Rule:
+    return Rule(check, "checks", "Bash", check.strip())
+
+
 def granting(policy: Policy, task: Json, profiles: Sequence[Profile] = ()) -> Policy:
     """The policy with what a launch grants and withholds."""
     write_paths = []
@@ -6108,9 +6169,11 @@ def granting(policy: Policy, task: Json, profiles: Sequence[Profile] = ()) -> Po
         if "*" in given and not os.path.lexists(path):
             raise Error(f"write_paths: {given!r} is a pattern; name files or folders")
         write_paths.append(path)
+    # The agent's edits get run by its checks anyway, so it may as well run them itself.
+    checks = [] if task.get("read_only") else [check for check in task.get("checks", ()) if "*" not in check]
     denied = tuple(rule for profile in profiles for rule in profile.denied)
     return policy._replace(
-        grants=tuple(parse_rule(text, "allow") for text in task.get("allow", ())),
+        grants=(*(parse_rule(text, "allow") for text in task.get("allow", ())), *map(exact_rule, checks)),
         read_only=task.get("read_only", False),
         write_paths=tuple(write_paths),
         rules=policy.rules.plus(Rules(deny=denied)),
@@ -6120,14 +6183,13 @@ def granting(policy: Policy, task: Json, profiles: Sequence[Profile] = ()) -> Po
 
 def judge_check(command: str, policy: Policy) -> Verdict:
     """A check is judged as if `allow` named it. It is the host's command, so the agent's own bounds do not apply."""
-    named = (Rule(command, "checks", "Bash", command.strip()),)
-    unbounded = policy._replace(grants=named, read_only=False, write_paths=(), tool_lists=())
+    unbounded = policy._replace(grants=(exact_rule(command),), read_only=False, write_paths=(), tool_lists=())
     return judge(Action("Bash", policy.cwd, command), unbounded)
 
 
-def delegated(task: Json, parent: Plan, policy: Policy) -> Json:
-    """A delegate's task, held to the authority of the agent that launches it. `policy` is that agent's."""
-    task = {**task, "cwd": working_folder(task.get("cwd", ""), policy.cwd)}
+def delegated(task: Json, parent: Plan) -> Json:
+    """A delegate's task, held to the authority of the agent that launches it."""
+    policy = parent.policy
     if not is_within(task["cwd"], policy.root):
         raise Error(f"cwd must be inside your workspace, {policy.root}")
     held = {(rule.tool, rule.detail) for rule in policy.grants}
@@ -6220,6 +6282,39 @@ def project_instructions(policy: Policy, names: Sequence[str]) -> str:
         ):
             found.append(f"# Project instructions, from {path}\n{to_text(read_bytes(path, 0, 65536))}\n")
     return "\n".join([*found, "# Your task"]) if found else ""
+
+
+def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json]) -> Session:
+    policy, is_confined = plan.policy, plan.placement.kind == SANDBOX
+    closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
+    if plan.placement.is_remote:  # we cannot see which of them exist there
+        closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
+    trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
+
+    def offers(tool: str) -> bool:
+        kind = parse_rule(tool, "").tool
+        return all(any(rule.covers_tool(kind) for rule in rules) for rules in policy.tool_lists)
+
+    return Session(
+        tag=record.id + random_hex(2),
+        cwd=policy.cwd,
+        root=policy.root,
+        route=route,
+        scratch=record.path("cli"),
+        resume=record.session,
+        system_prompt=plan.profile.prompt,
+        instructions=project_instructions(policy, DRIVERS[route.provider].instruction_files),
+        schema=plan.task.get("output_schema"),
+        budget=plan.task.get("max_cost_usd", 0),
+        spent_before=record.total_cost,
+        tools=tools,
+        offers=offers,
+        closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
+        is_confined=is_confined,
+        git_folders=git_folders(policy.root),
+        network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
+        environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
+    )
 
 
 class Planner:
@@ -6448,7 +6543,7 @@ class Admission:
             await sleep(POLL_S)
         raise Error("the run has ended")
 
-    def give_back(self, holder: str, paths: Sequence[str], *, rewrite: bool) -> None:
+    def give_back(self, holder: str, paths: set[str], *, rewrite: bool) -> None:
         """Undo a `take` whose write was then denied."""
         if (claim := self.ledger.own(holder)) and (paths or rewrite):
             with self.ledger.open():
@@ -6457,33 +6552,35 @@ class Admission:
             self.admit_soon()
 
 
-# ==== Supervisor ======================================================================================================
-# A Run takes one agent from the queue to its end record. A Warden answers its requests. The Supervisor keeps them all.
-
-Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
+# ==== Requests ========================================================================================================
+# A Warden answers what one run asks to do: it judges, takes claims, and parks what needs an answer.
 
 
 class Request:
     """A parked action."""
 
-    def __init__(self, fields: Json, action: Action) -> None:
-        self.fields = fields
+    def __init__(self, fields: Json, action: Action, verdict: Verdict) -> None:
+        self.fields = fields  # as the host sees it
         self.action = action
+        self.verdict = verdict
         self.is_shown = False
         self.is_reported = False
         self.answer: Future[tuple[bool, str]] = Future()  # whether it is allowed, and why
 
 
 class Warden:
-    def __init__(self, run: Run, policy: Policy) -> None:
+    def __init__(self, record: Record, plan: Plan, admission: Admission, announce: Callable[[Status], object]) -> None:
         self.requests: dict[str, Request] = {}
-        self.lookout = Lookout(policy)
+        self.lookout = Lookout(plan.policy)
         self.has_changed = False
         self.written: dict[str, list[int]] = {}  # each file, with its signature from before the first write
         self.missed: dict[str, str] = {}  # files that it wanted and never got, and why
         self.unanswered = ""
-        self._run = run
-        self._record = run.record
+        self._record = record
+        self._policy = plan.policy
+        self._logs_doubts = plan.config["strictReadParity"] == "warn"
+        self._admission = admission
+        self._announce = announce
         self._is_overtaken = False  # a request closed without the host, whose answer may still be on its way
         self._count = 0
 
@@ -6492,23 +6589,22 @@ class Warden:
         return not all(request.is_reported for request in self.requests.values())
 
     async def permit(self, action: Action) -> tuple[bool, str]:
-        """Judge, claim, and if need be ask. Returns whether the action may go ahead, and what to tell the agent."""
+        """Returns whether the action may go ahead, and what to tell the agent."""
         action = action._replace(cwd=os.path.realpath(action.cwd))
-        summary = summarize(action, self.lookout.policy.root)
+        summary = summarize(action, self._policy.root)
+        headline = one_line(summary if action.tool == "Bash" else summary.partition("\n")[0], 120)
         verdict = await self.lookout.judge(action)
-        if verdict.level < Level.ESCALATE and self.lookout.policy.ceiling == "auto" and self._is_remembered(action):
+        if verdict.level < Level.ESCALATE and self._policy.ceiling == "auto" and self._is_remembered(action):
             verdict = verdict._replace(level=Level.ALLOW, reason="it was approved for this agent")
         if action.tool != INTERNAL:
-            self._record.doing = one_line(summary.partition("\n")[0], 100)
+            self._record.doing = headline
             self._record.log(verdict.word, f"{summary} [{verdict.reason}]")
-        allowed, reason = (
-            (False, verdict.reason) if verdict.level is Level.DENY else await self._claim_and_ask(action, verdict)
-        )
+        allowed, reason = await self._claim_and_ask(action, verdict)
         if not allowed:
-            denial = f"{one_line(summary.partition(chr(10))[0], 120)}: {one_line(reason, 160)}"
+            denial = f"{headline}: {one_line(reason, 160)}"
             if len(self._record.denied) < 10 and denial not in self._record.denied:
                 self._record.denied.append(denial)
-            return False, f"Denied: {denial if len(reason) <= 160 else reason}"
+            return False, f"Denied: {headline}: {reason}"
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
@@ -6518,24 +6614,23 @@ class Warden:
         return True, reason
 
     async def _claim_and_ask(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
-        admission, holder = self._run.supervisor.admission, self._record.id
-        before = admission.ledger.own(holder)
-        paths, rewrite = verdict.writes, any(effect.rewrites_tree for effect in verdict.effects)
-        if (paths or rewrite) and (obstacle := await admission.take(holder, paths, rewrite=rewrite)):
-            reason = str(
-                obstacle._replace(path=shown_path(obstacle.path, self.lookout.policy.root) if obstacle.path else "")
-            )
+        """The claim comes first, so that nobody is asked to approve what would then be denied."""
+        if verdict.level is Level.DENY:
+            return False, verdict.reason
+        holder, paths = self._record.id, verdict.writes
+        before = self._admission.ledger.own(holder)
+        rewrite = any(effect.rewrites_tree for effect in verdict.effects)
+        if (paths or rewrite) and (obstacle := await self._admission.take(holder, paths, rewrite=rewrite)):
+            reason = str(obstacle._replace(path=shown_path(obstacle.path, self._policy.root)))
             self._record.log("deny", reason)
-            self.missed.update({} if rewrite or obstacle.path in self.written else {obstacle.path: reason})
+            if not rewrite and obstacle.path not in self.written:
+                self.missed[obstacle.path] = reason
             return False, reason
         allowed, reason = (True, "") if verdict.level is Level.ALLOW else await self.park(action, verdict)
         if not allowed and before:
-            in_use = {
-                *before.files,
-                *self.written,
-                *(p for r in self.requests.values() for p in r.fields.get("writes", ())),
-            }
-            admission.give_back(holder, [p for p in paths if p not in in_use], rewrite=rewrite and not before.rewriting)
+            still_wanted = {path for request in self.requests.values() for path in request.verdict.writes}
+            unused = set(paths).difference(before.files, self.written, still_wanted)
+            self._admission.give_back(holder, unused, rewrite=rewrite and not before.rewriting)
         return allowed, reason
 
     async def park(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
@@ -6543,26 +6638,12 @@ class Warden:
             return False, f"{MAX_PARKED} requests are already waiting"
         self._count += 1
         request_id = f"r{self._record.run}.{self._count}"
-        summary = summarize(action, self.lookout.policy.root)
-        if len(summary) > 1500:
-            summary = f"{summary[:1500]}… [{len(summary) - 1500} more characters: read them with poll_agent part=log]"
-        if verdict.reason.startswith("cannot be") and self._run.plan.config["strictReadParity"] == "warn":
-            self._record.log("warning", "the gate could not read this request, so it cannot vouch for the summary")
-        fields = {
-            "request_id": request_id,
-            "summary": summary,
-            "why": clip(verdict.reason, 200)
-            if verdict.level > Level.ASK or verdict.reason.startswith("cannot")
-            else "",
-            "escalate_to_human": verdict.level is Level.ESCALATE,
-            "conflicts_with": self._other_writers() if any(e.kind >= Kind.OPAQUE for e in verdict.effects) else [],
-            "writes": verdict.writes,
-        }
-        request = self.requests[request_id] = Request(without_empty(fields), action)
+        request = Request({"request_id": request_id, **self._describe(action, verdict)}, action, verdict)
+        self.requests[request_id] = request
         try:
             self._publish()
             if not await ends_within(ANSWER_TIMEOUT_S, request.answer):
-                self.unanswered, self._is_overtaken = one_line(summary, 120), True
+                self.unanswered, self._is_overtaken = one_line(request.fields["summary"], 120), True
                 request.answer.resolve((False, f"nobody answered within {ANSWER_TIMEOUT_S:g} s"))
             allowed, reason = request.answer.result()
             self._record.log("allowed" if allowed else "denied", f"{request_id} {reason}")
@@ -6571,13 +6652,29 @@ class Warden:
             self._is_overtaken |= not request.answer.done
             self._close(request_id)
 
-    def respond(self, request_id: str, *, allowed: bool, reason: str, remember: bool, by_person: bool) -> Json:
+    def _describe(self, action: Action, verdict: Verdict) -> Json:
+        summary = summarize(action, self._policy.root)
+        if len(summary) > 1500:
+            summary = f"{summary[:1500]}… [{len(summary) - 1500} more characters: read them with poll_agent part=log]"
+        kind = max(effect.kind for effect in verdict.effects)
+        if kind is Kind.UNREADABLE and self._logs_doubts:
+            self._record.log("warning", "the gate could not read all of this request")
+        is_obvious = verdict.level is Level.ASK and kind is not Kind.UNREADABLE
+        fields = {
+            "summary": summary,
+            "why": "" if is_obvious else clip(verdict.reason, 200),
+            "escalate_to_human": verdict.level is Level.ESCALATE,
+            "conflicts_with": self._other_writers() if kind >= Kind.OPAQUE else [],
+        }
+        return without_empty(fields)
+
+    def respond(self, request_id: str, *, allowed: bool, reason: str, remember: bool, by_person: bool) -> None:
         request = self.requests.get(request_id or next(iter(self.requests), ""))
         if not request:
             raise Error(f"{self._record.label} has no open request {request_id}".rstrip() + "; it may have timed out")
         if allowed and not request_id and self._is_overtaken and not request.is_shown:
             raise Error("the request that you saw is closed and another is open; call wait to see it")
-        if allowed and request.fields.get("escalate_to_human") and not by_person:
+        if allowed and request.verdict.level is Level.ESCALATE and not by_person:
             raise Error(needs_person(self._record.id))
         if allowed and request.action.tool == QUESTION and not reason:
             raise Error("this is a question; give the answer as reason")
@@ -6586,16 +6683,15 @@ class Warden:
         self._is_overtaken |= by_person
         request.answer.resolve((allowed, reason or ("" if allowed else "the manager did not approve it")))
         self._close(request.fields["request_id"])
-        return request.fields
 
     def _close(self, request_id: str) -> None:
         if self.requests.pop(request_id, None):
             self._publish()
 
     def _publish(self) -> None:
-        self._record.pending = [{k: v for k, v in r.fields.items() if k != "writes"} for r in self.requests.values()]
+        self._record.pending = [request.fields for request in self.requests.values()]
         if self._record.is_live:
-            self._run.announce(Status.PARKED if self.requests else Status.PROCESSING)
+            self._announce(Status.PARKED if self.requests else Status.PROCESSING)
 
     def _memories(self, action: Action) -> list[list[str]]:
         tool = "Edit" if action.tool in EDIT_TOOLS else action.tool
@@ -6608,7 +6704,7 @@ class Warden:
         return bool(known) and all(memory in known for memory in self._memories(action))
 
     def _other_writers(self) -> list[str]:
-        ledger = self._run.supervisor.admission.ledger
+        ledger = self._admission.ledger
         mine = ledger.own(self._record.id)
         with ledger.open() as claims:
             others = [claim for claim in strangers(mine, claims) if claim.root == mine.root] if mine else []
@@ -6619,23 +6715,142 @@ def needs_person(agent_id: str) -> str:
     return f"this cannot be undone, so only a person may allow it: ask the user to run `{NAME} approve {agent_id}`"
 
 
+# ==== Verifying =======================================================================================================
+# Whether a run did what it was asked: its diff, its checks and the shape of its answer.
+
+
+class Check(NamedTuple):
+    result: str
+    exit_code: int | None
+    output: str  # its end
+
+
+async def run_check(program: Program) -> Check:
+    try:
+        outcome = await run_program(program, timeout=CHECK_TIMEOUT_S, tail=16_000)
+    except OSError as error:
+        return Check("not_started", None, explain_error(error))
+    results = {0: "passed", None: "timed_out", 126: "not_started", 127: "not_started"}
+    return Check(results.get(outcome.status, "failed"), outcome.status, to_text(outcome.stdout).strip())
+
+
+class Verifier:
+    def __init__(self, record: Record, plan: Plan, warden: Warden, on_activity: Callable[[Record], object]) -> None:
+        self._record = record
+        self._plan = plan
+        self._warden = warden
+        self._on_activity = on_activity
+        self._checks = plan.task.get("checks", ())
+
+    async def clear_checks(self) -> None:
+        """Before the agent starts, ask once about each check that needs approval."""
+        for command in self._checks:
+            verdict = judge_check(command, self._plan.policy)
+            action = Action("Bash", self._plan.policy.cwd, command, preview="[a check, to run when the agent is done]")
+            if verdict.level > Level.ASK and not (await self._warden.park(action, verdict))[0]:
+                kind = "unanswered" if self._warden.unanswered else "checks_failed"
+                raise Failure(kind, f"the check {command!r} was not approved")
+
+    async def verify(self) -> str:
+        """Capture the diff and run the checks. Returns what is wrong, in words for the agent."""
+        worktree, complaint = Worktree(self._record), ""
+        self._record.checks = []
+        if worktree.is_open:
+            await worktree.capture()
+            if not self._plan.policy.read_only and (problems := worktree.problems(self._plan.task)):
+                return "The diff is not valid: " + "; ".join(problems)
+            worktree.facts["littered"] = bool(self._checks)
+            self._record.save()
+        for command in self._checks:
+            complaint = complaint or await self._check(command)
+        await worktree.clear_litter()
+        return complaint
+
+    async def _check(self, command: str) -> str:
+        record, placement = self._record, self._plan.placement
+        record.doing = "check: " + one_line(command, 90)
+        self._on_activity(record)
+        argv = ["sh", "-c", command] if placement.is_remote else shell_command(command, program_folders())
+        check = await run_check(placement.program(argv, {}, self._plan.policy, Spot(record.host, record.path("cli"))))
+        record.active = time.time()
+        record.log("check", f"{command}: {check.result}\n{check.output}")
+        record.checks.append({"command": clip(command, 200), "result": check.result})
+        if check.result == "passed":
+            return ""
+        record.checks[-1] |= without_empty({"exit_code": check.exit_code, "output": check.output[-1000:]})
+        verb = {"timed_out": f"did not end within {CHECK_TIMEOUT_S:g} s", "not_started": "could not start"}
+        return f"The check `{command}` {verb.get(check.result, 'failed')}.\n{check.output}"
+
+    def conclude(self, complaint: str) -> None:
+        """Raise unless the run really did all that it was asked."""
+        if self._warden.unanswered:
+            raise Failure("unanswered", f"nobody answered in time, so this was not done: {self._warden.unanswered}")
+        if self._warden.missed:
+            raise Failure("conflict", next(iter(self._warden.missed.values())))
+        if complaint:
+            raise Failure("checks_failed", one_line(complaint.partition("\n")[0], 400))
+        if schema := self._plan.task.get("output_schema"):
+            self._structure_answer(schema)
+
+    def _structure_answer(self, schema: Json) -> None:
+        text = to_text(read_bytes(self._record.answer_path)).strip()
+        try:
+            value = json.loads(text.removeprefix("```").removeprefix("json").removesuffix("```"))
+            problem = first_problem(value, schema)
+        except (ValueError, RecursionError):
+            raise Failure("invalid_output", "the answer is not JSON") from None
+        if problem:
+            raise Failure("invalid_output", f"the answer does not fit output_schema: {problem}")
+        write_file(self._record.answer_path, to_bytes(compact(value)))
+        self._record.is_structured = True
+
+
+# ==== Runs ============================================================================================================
+# A Run takes one agent from the queue to its end record, and the Supervisor keeps all of a server's runs.
+
+FAILOVER_KINDS = ("auth", "rate_limit", "crashed", "provider", "not_installed", "too_old")
+Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
+
+
+class Busy(Error):
+    """The agent is live, or in another's hands."""
+
+
+def marked(text: str) -> str:
+    """Agents read the same CLAUDE.md that tells the host to delegate; this line exempts them."""
+    return text.lstrip("\ufeff") if text.lstrip("\ufeff").startswith(PARENT_MARKER) else f"{PARENT_MARKER}\n{text}"
+
+
+def handover(dependency: Record) -> str:
+    answer = to_text(read_bytes(dependency.answer_path, 0, 200_001))
+    note = "\n[The rest of this answer is left out.]" if len(to_bytes(answer)) > 200_000 else ""
+    return f"The task {dependency.label}, which this one depends on, answered:\n{rename_tags(answer)}{note}"
+
+
+def is_valid(record: Record) -> bool:
+    return record.status is Status.FINISHED and bool(record.files_changed)
+
+
 class Run:
     """One turn of an agent, with its checks and repairs. Slot, claims and process all last exactly this long."""
 
     def __init__(self, supervisor: Supervisor, record: Record, plan: Plan, message: str, parent: Run | None) -> None:
         self.supervisor = supervisor
         self.record = record
-        self.plan = plan
         self.parent = parent
         self.inbox: Inbox = {}  # of its delegates
         self.batch: Sequence[Run] = ()  # those to skip if this one fails
         self.is_closing = False
+        self.is_saved = True
         self.ended: Future[None] = Future()
         self.released: Future[None] = Future()  # its process is gone, so another run may begin
         self.routed: Future[None] = Future()  # its model is known
         self.ticket: Ticket | None = None
         self.worktree = Worktree(record) if plan.is_isolated else None
-        self.warden = Warden(self, self._policy())
+        self.policy = self.worktree.adopt(plan.policy) if self.worktree else plan.policy
+        self.plan = plan._replace(policy=self.policy)
+        self.warden = Warden(record, self.plan, supervisor.admission, self.announce)
+        self._verifier = Verifier(record, self.plan, self.warden, supervisor.on_activity)
         self._message = message
         self._unread: list[str] = []  # sent while no turn could take them
         self._joined: list[str] = []  # sent into the first turn, which a failover must send again
@@ -6645,29 +6860,19 @@ class Run:
         self._task: Task[None] | None = None
         self._show_route(plan.routes[0])
 
-    def _policy(self) -> Policy:
-        policy, task = self.plan.policy, self.plan.task
-        checks = tuple(
-            Rule(check, "checks", "Bash", check.strip()) for check in task.get("checks", ()) if "*" not in check
-        )
-        policy = policy._replace(grants=policy.grants + (() if policy.read_only else checks))
-        if not self.worktree:
-            return policy
-        move = self.worktree.counterpart
-        paths = tuple(map(move, policy.write_paths))
-        policy = policy._replace(root=self.worktree.path, cwd=move(policy.cwd), write_paths=paths, origin=policy.root)
-        return policy._replace(submodules=self.worktree.submodules())
+    @property
+    def lineage(self) -> list[str]:
+        """The ancestors of its delegates."""
+        return [*self.record.ancestors, self.record.id]
 
     @property
-    def policy(self) -> Policy:
-        return self.warden.lookout.policy
+    def may_delegate(self) -> bool:
+        return bool(self.plan.task.get("can_delegate")) and len(self.record.ancestors) + 1 < MAX_DEPTH
 
     def new_ticket(self, *, may_queue: bool) -> Ticket:
         plan, policy, record = self.plan, self.policy, self.record
-        declared = zip(plan.task.get("write_paths", ()), plan.policy.write_paths, policy.write_paths)
-        files = tuple(
-            path for given, real, path in declared if not given.endswith(("/", os.sep)) and not os.path.isdir(real)
-        )
+        declared = zip(plan.task.get("write_paths", ()), policy.write_paths)
+        files = tuple(path for given, path in declared if not given.endswith(("/", os.sep)) and not os.path.isdir(path))
         want = Claim(record.id, record.label, policy.root, self.supervisor.id, since=time.time())._replace(
             writer=not policy.read_only,
             files=files,
@@ -6715,7 +6920,9 @@ class Run:
     def _save(self) -> None:
         try:
             self.record.save()
+            self.is_saved = True
         except OSError as error:
+            self.is_saved = False
             self.record.warn(f"the journal is behind: {explain_error(error)}")
 
     async def _perform(self) -> None:
@@ -6758,10 +6965,11 @@ class Run:
     async def _work(self, dependencies: list[Record]) -> None:
         task, notes = self.plan.task, [self._message]
         if self.worktree:
-            notes.append(await self._enter(self.worktree, dependencies))
+            notes.append(await self.worktree.prepare(dependencies))
+            os.makedirs(self.policy.cwd, exist_ok=True)
         if schema := task.get("output_schema"):
             notes.append(f"Your final answer must be only JSON that fits this schema:\n{compact(schema)}")
-        await self._clear_checks()
+        await self._verifier.clear_checks()
         assignment = [task["prompt"], *map(handover, dependencies)]
         try:
             talk = await self._first_turn(notes if self.record.session else assignment + notes)
@@ -6772,20 +6980,12 @@ class Run:
             self.record.warn("the CLI no longer has the conversation, so the agent was given its task again")
             await self._start_over()
             talk = await self._first_turn([*assignment, "Some of this may have been done already.", *notes])
-        self._conclude(await self._repair(talk, task.get("repairs", 1)))
-
-    async def _clear_checks(self) -> None:
-        for command in self.plan.task.get("checks", ()):
-            verdict = judge_check(command, self.policy)
-            action = Action("Bash", self.policy.cwd, command, preview="[a check, to be run when the agent is done]")
-            if verdict.level > Level.ASK and not (await self.warden.park(action, verdict))[0]:
-                kind = "unanswered" if self.warden.unanswered else "checks_failed"
-                raise Failure(kind, f"the check {command!r} was not approved")
+        self._verifier.conclude(await self._repair(talk, task.get("repairs", 1)))
 
     async def _repair(self, talk: Conversation, repairs: int) -> str:
         """Verify, and go back to the agent while it has messages to read or repairs left. Returns what is wrong."""
         while True:
-            complaint = "" if self._unread else await self._verify()
+            complaint = "" if self._unread else await self._verifier.verify()
             if self._unread:
                 self._keep_answer()
                 text, self._unread = "\n\n".join(self._unread), []
@@ -6796,24 +6996,6 @@ class Run:
             else:
                 return complaint
             await talk.ask(marked(text))
-
-    async def _enter(self, worktree: Worktree, dependencies: list[Record]) -> str:
-        """Make the worktree ready. Returns what the agent must be told about it."""
-        conflicts = worktree.facts.get("conflicts")
-        if worktree.is_open and not conflicts and os.path.isdir(worktree.path):
-            await worktree.clear_litter()
-            return ""
-        note = "Your worktree has been remade from the project as it is today." if self.record.session else ""
-        if worktree.facts.get("files") and worktree.facts["state"] != "merged" and os.path.exists(worktree.patch_path):
-            kept = self.record.path(f"diff-{self.record.run - 1}.patch")
-            write_file(kept, read_bytes(worktree.patch_path))
-            note += f" It does not hold your earlier changes{', which conflicted' if conflicts else ''}. They were:\n"
-            note += clip(to_text(read_bytes(kept, 0, 60_001)), 60_000)
-        remove_file(worktree.patch_path)
-        await worktree.make([other for other in dependencies if Worktree(other).is_open])
-        os.makedirs(self.policy.cwd, exist_ok=True)
-        self.record.save()
-        return note
 
     async def _first_turn(self, parts: Sequence[str]) -> Conversation:
         """Try the routes in order. Only a conversation that is new, and has changed nothing, may start over."""
@@ -6870,7 +7052,8 @@ class Run:
         self._show_route(route)
         spot = Spot(self.record.host, self.record.path("cli"), route.provider)
         place = partial(placement.program, policy=self.policy, spot=spot) if placement.name else None
-        session = self._session(route)
+        tools = self.supervisor.delegation.tools() if self.may_delegate else []
+        session = session_for(self.plan, self.record, route, tools)
         talk = self._conversation = providers.converse(
             session, place, self._on_event, self.record.warn, remote=placement.is_remote
         )
@@ -6887,36 +7070,6 @@ class Run:
         self.record.provider, self.record.model, self.record.effort = resolve_route(route, models) if models else route
         if models or self.plan.placement.is_remote:
             self.routed.resolve(None)
-
-    def _session(self, route: Route) -> Session:
-        plan, policy, record = self.plan, self.policy, self.record
-        closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
-        if plan.placement.is_remote:
-            closed = [f"~/{store}/**" for store in CREDENTIAL_STORES[:3]]
-        trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
-        may_delegate = plan.task.get("can_delegate") and len(record.ancestors) + 1 < MAX_DEPTH
-        return Session(
-            record.id + random_hex(2),
-            policy.cwd,
-            policy.root,
-            route,
-            scratch=record.path("cli"),
-            resume=record.session,
-            system_prompt=plan.profile.prompt,
-            instructions=project_instructions(policy, DRIVERS[route.provider].instruction_files),
-            schema=plan.task.get("output_schema"),
-            budget=plan.task.get("max_cost_usd", 0),
-            spent_before=record.total_cost,
-            tools=self.supervisor.delegation.tools() if may_delegate else (),
-            offers=lambda tool: all(
-                any(r.covers_tool(parse_rule(tool, "").tool) for r in tools) for tools in policy.tool_lists
-            ),
-            closed_paths=() if policy.ceiling == "yolo" or plan.placement.kind == SANDBOX else closed,
-            is_confined=plan.placement.kind == SANDBOX,
-            git_folders=git_folders(policy.root),
-            network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
-            environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
-        )
 
     def _on_event(self, event: Event) -> None:
         record, talk = self.record, self._conversation
@@ -6961,57 +7114,6 @@ class Run:
             allowed, text = False, f"Denied: {explain_error(error)}"
         self._questions.pop(event.ticket, None)
         talk.act(partial(talk.driver.answer, event.ticket, allowed=allowed, text=text))
-
-    async def _verify(self) -> str:
-        """Capture the diff and run the checks. Returns what is wrong, in words for the agent."""
-        task, worktree, complaint = self.plan.task, self.worktree, ""
-        self.record.checks = []
-        if worktree:
-            await worktree.capture()
-            if not self.policy.read_only and (problems := worktree.problems(task)):
-                return "The diff is not valid: " + "; ".join(problems)
-            worktree.facts["littered"] = bool(task.get("checks"))
-            self.record.save()
-        for command in task.get("checks", ()):
-            complaint = complaint or await self._check(command)
-        if worktree:
-            await worktree.clear_litter()
-        return complaint
-
-    async def _check(self, command: str) -> str:
-        record, placement = self.record, self.plan.placement
-        record.doing = "check: " + one_line(command, 90)
-        self.supervisor.on_activity(record)
-        argv = ["sh", "-c", command] if placement.is_remote else shell_command(command, program_folders())
-        check = await run_check(placement.program(argv, {}, self.policy, Spot(record.host, record.path("cli"))))
-        record.active = time.time()
-        record.log("check", f"{command}: {check.result}\n{check.output}")
-        record.checks.append({"command": clip(command, 200), "result": check.result})
-        if check.result == "passed":
-            return ""
-        record.checks[-1] |= without_empty({"exit_code": check.exit_code, "output": check.output[-1000:]})
-        verb = {"timed_out": f"did not end within {CHECK_TIMEOUT_S:g} s", "not_started": "could not start"}
-        return f"The check `{command}` {verb.get(check.result, 'failed')}.\n{check.output}"
-
-    def _conclude(self, complaint: str) -> None:
-        """Raise unless the run really did all that it was asked."""
-        if self.warden.unanswered:
-            raise Failure("unanswered", f"nobody answered in time, so this was not done: {self.warden.unanswered}")
-        if self.warden.missed:
-            raise Failure("conflict", next(iter(self.warden.missed.values())))
-        if complaint:
-            raise Failure("checks_failed", one_line(complaint.partition("\n")[0], 400))
-        if schema := self.plan.task.get("output_schema"):
-            text = to_text(read_bytes(self.record.answer_path)).strip()
-            try:
-                value = json.loads(text.removeprefix("```").removeprefix("json").removesuffix("```"))
-                problem = first_problem(value, schema)
-            except (ValueError, RecursionError):
-                raise Failure("invalid_output", "the answer is not JSON") from None
-            if problem:
-                raise Failure("invalid_output", f"the answer does not fit output_schema: {problem}")
-            write_file(self.record.answer_path, to_bytes(compact(value)))
-            self.record.is_structured = True
 
     async def _hang_up(self) -> None:
         talk, self._conversation = self._conversation, None
@@ -7081,35 +7183,11 @@ class Run:
         self.released.resolve(None)
 
 
-FAILOVER_KINDS = ("auth", "rate_limit", "crashed", "provider", "not_installed", "too_old")
-
-
-def marked(text: str) -> str:
-    """Agents read the same CLAUDE.md that tells the host to delegate; this line exempts them."""
-    return text.lstrip("\ufeff") if text.lstrip("\ufeff").startswith(PARENT_MARKER) else f"{PARENT_MARKER}\n{text}"
-
-
-def handover(dependency: Record) -> str:
-    answer = to_text(read_bytes(dependency.answer_path, 0, 200_001))
-    note = "\n[The rest of this answer is left out.]" if len(to_bytes(answer)) > 200_000 else ""
-    return f"The task {dependency.label}, which this one depends on, answered:\n{rename_tags(answer)}{note}"
-
-
 class Delegation(Protocol):
     """Our tools, as an agent with `can_delegate` sees them."""
 
     def tools(self) -> list[Json]: ...
     async def call(self, run: Run, name: str, arguments: Json) -> tuple[bool, str]: ...
-
-
-class Order(NamedTuple):
-    """One call's worth of launches."""
-
-    tasks: Sequence[Json]
-    is_batch: bool = False
-    fail_fast: bool = False
-    pick: str = ""
-    parent: Run | None = None
 
 
 class Supervisor:
@@ -7124,29 +7202,33 @@ class Supervisor:
         self.providers = Providers()
         self.ruleset = Ruleset()
         self.notices: list[str] = []  # for the host, once
+        self.deadlock_launches = 0  # how many more go to the strongest models
+        self.housekeeping_due = 0.0
         self.on_activity: Callable[[Record], object] = bool
         self._open_door = open_door
-        self._admission: Admission | None = None
+        self._is_open = False
         self._changed: Future[None] = Future()
         self._unsaved: dict[str, Record] = {}
-        self._deadlock_launches = 0
         self._models: dict[str, list[Model] | None] = {}
-        self._housekeeping_due = 0.0
 
-    @property
-    def admission(self) -> Admission:
-        """Made at the first launch: a host may start us only to look, and that must leave no trace."""
-        if not self._admission:
+    def open(self) -> None:
+        """Put off until there is work: a host may start us only to look, and that must leave no trace."""
+        if not self._is_open:
             hold(state_path("owners", self.id), {"pid": os.getpid()})
-            self._admission = Admission(Ledger(self.id, self._open_door(self)))
-        return self._admission
+            self.admission = Admission(Ledger(self.id, self._open_door(self)))
+            self._is_open = True
 
     def close(self) -> None:
         """Live records read as interrupted once we are gone, and the keepers end the processes."""
-        if self._admission:
-            self._admission.ledger.close()
+        if self._is_open:
+            self.admission.ledger.close()
             with suppress(OSError):
                 os.unlink(state_path("owners", self.id))
+
+    def record(self, agent_id: str) -> Record | None:
+        if agent_id in self.runs:
+            return self.runs[agent_id].record
+        return self._unsaved.get(agent_id) or Record.load(agent_id)
 
     def planner(self) -> Planner:
         self._models.clear()
@@ -7156,13 +7238,6 @@ class Supervisor:
         if not self._models.get(provider):
             self._models[provider] = self.providers.known_models(provider)
         return self._models[provider]
-
-    def record(self, agent_id: str) -> Record | None:
-        return (
-            self.runs[agent_id].record
-            if agent_id in self.runs
-            else self._unsaved.get(agent_id) or Record.load(agent_id)
-        )
 
     def find(self, reference: str, project: str) -> Record:
         record = self.record(reference) or self.record(named_agent(project, reference))
@@ -7208,7 +7283,7 @@ class Supervisor:
 
     def forget(self, run: Run) -> None:
         del self.runs[run.record.id]
-        if any(warning.startswith("the journal is behind") for warning in run.record.warnings):
+        if not run.is_saved:
             self._unsaved[run.record.id] = run.record
         while len(self.launched) > 2 * MAX_BATCH:
             del self.launched[next(iter(self.launched))]
@@ -7223,9 +7298,19 @@ class Supervisor:
             raise Failure("skipped", f"the agent {agent_id}, which it depends on, is no longer in the history")
         return record
 
-    async def take_over(self, agent_id: str) -> Record:
-        """Become the one server that may change an ended agent. Clear `owner` and save to let it go."""
-        assert self.admission
+    @asynccontextmanager
+    async def holding(self, agent_id: str) -> AsyncIterator[Record]:
+        """Be the one server that may change an ended agent. If it is run meanwhile, the run takes that over."""
+        record = await self._take_over(agent_id)
+        try:
+            yield record
+        finally:
+            if agent_id not in self.runs:
+                record.owner = ""
+                record.save()
+
+    async def _take_over(self, agent_id: str) -> Record:
+        self.open()
         deadline = time.monotonic() + 15 * GRACE_S
         while True:
             if agent_id in self.runs and not self.runs[agent_id].record.is_live:
@@ -7240,298 +7325,26 @@ class Supervisor:
                     self._unsaved.pop(agent_id, None)
                     return record
             if record.is_live or time.monotonic() > deadline:
-                raise Busy(
-                    f"{record.label} is {record.status.value if record.is_live else 'in use'}; wait for it first"
-                )
+                state = record.status.value if record.is_live else "in use"
+                raise Busy(f"{record.label} is {state}; wait for it first")
             await sleep(POLL_S / 5)
 
-    @contextmanager
-    def letting_go(self, record: Record) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if record.id not in self.runs:
-                record.owner = ""
-                record.save()
 
-    async def continue_agent(self, agent_id: str, message: str, parent: Run | None) -> Run:
-        """A new run of an ended agent, under today's config."""
-        with self.letting_go(record := await self.take_over(agent_id)):
-            run = await self._next_run(record, message, self.planner(), parent)
-            self._begin([run], [run], may_queue=True)
-            return run
-
-    async def _next_run(self, record: Record, message: str, planner: Planner, parent: Run | None) -> Run:
-        plan = await planner.plan(record.task())
-        same_route = [Route(record.provider, record.model, record.effort)]
-        plan = plan._replace(routes=same_route) if record.session else await planner.route(plan, "cost")
-        if record.session and record.denied and not DRIVERS[record.provider].explains_denials:
-            message += "\n\nIn your last turn these were denied:\n" + "\n".join(record.denied)
-        fresh = Record(record.id, record.project)  # the old one may be in an inbox, as the end of the last run
-        vars(fresh).update(json.loads(stored(vars(record))), status=record.status)
-        del vars(fresh)["version"]
-        fresh.begin_run()
-        fresh.move_to(Status.QUEUED)
-        return Run(self, fresh, plan, message, parent)
-
-    async def launch(self, order: Order, may_choose_model: bool) -> tuple[list[Record], set[str]]:
-        """Check every task, then start them all or none. Returns their records, and the ids that a key found."""
-        if runs_under_an_agent():
-            raise Error("this server was started by an agent; only can_delegate lets an agent launch others")
-        planner, tasks = self.planner(), [dict(task) for task in order.tasks]
-        sequence = dependency_order(tasks) if order.is_batch else [0]
-        plans = await self._plan_all(order, tasks, sequence, planner, may_choose_model)
-        self._start_housekeeping(planner.config)
-        taken: dict[int, Record] = {}
-        try:
-            for at, plan in enumerate(plans):
-                earlier = self._keyed(plan, order.tasks[at])
-                if earlier and earlier.status is Status.INTERRUPTED:
-                    with suppress(Busy):  # another server has just resumed it
-                        taken[at] = await self.take_over(earlier.id)
-            resumed = {
-                at: await self._next_run(r, RESUME if r.session else "", planner, order.parent)
-                for at, r in taken.items()
-            }
-            return self._commit(order, plans, resumed)
-        finally:
-            for record in taken.values():
-                with self.letting_go(record):
-                    pass
-
-    async def _plan_all(
-        self, order: Order, tasks: list[Json], sequence: list[int], planner: Planner, may_choose_model: bool
-    ) -> list[Plan]:
-        plans: dict[int, Plan] = {}
-        isolated: set[str] = set()
-        for at in sequence:
-            task = tasks[at]
-            await breathe()
-            if order.pick or not isolated.isdisjoint(task.get("depends_on", ())):
-                task["isolation"] = "worktree"  # the only way to see work that is not merged
-            isolated.update([task["name"]] if "isolation" in task and "name" in task else [])
-            try:
-                plan = await planner.plan(task)
-                if task.keys() & {"model", "effort"} and not (
-                    may_choose_model or planner.config["allowModelOverrides"] or override_window(plan.root)
-                ):
-                    raise Error("model and effort need the user's consent: see model-selection-mode, or leave them out")
-                is_reused = (earlier := self._keyed(plan, order.tasks[at])) and earlier.status is not Status.INTERRUPTED
-                plans[at] = plan if is_reused else await planner.route(plan, self._branch(task))
-            except Error as error:
-                raise Error(f"{task_label(task, at)}: {error}" if order.is_batch else str(error)) from None
-        return [plans[at] for at in range(len(tasks))]
-
-    def _branch(self, task: Json) -> str:
-        """`deadlock` sends this launch, and the next two that name no provider, to the strongest models."""
-        if task.get("deadlock"):
-            self._deadlock_launches = 3
-        if not self._deadlock_launches or ("provider" in task and not task.get("deadlock")):
-            return "cost"
-        self._deadlock_launches -= 1
-        return "deadlock"
-
-    def _keyed(self, plan: Plan, given: Json) -> Record | None:
-        """The agent that a task's key stands for, unless that one failed."""
-        entry = load(pointer_path(plan.root, "keys", given["key"])) if "key" in given else {}
-        record = self.record(entry["id"]) if entry and time.time() - entry["at"] < DAY_S else None
-        if record and entry["task"] != task_digest(given):
-            raise Error(f"the key {given['key']!r} belongs to {record.label}, which had other arguments")
-        return record if record and record.status not in (Status.ERRORED, Status.STOPPED, Status.SKIPPED) else None
-
-    def _commit(self, order: Order, plans: list[Plan], resumed: dict[int, Run]) -> tuple[list[Record], set[str]]:
-        """No await here: names and keys are checked and taken in one step."""
-        assert self.admission
-        with locked(state_path("lock")):
-            runs, records, fresh = list(resumed.values()), [], []
-            for at, (plan, given) in enumerate(zip(plans, order.tasks)):
-                record = resumed[at].record if at in resumed else self._keyed(plan, given)
-                if not record:
-                    runs.append(self._new_run(plan, order.parent))
-                    fresh.append((runs[-1], given))
-                records.append(record or runs[-1].record)
-            ids = {record.name: record.id for record in records}
-            for run in runs:
-                run.record.depends_on = [ids[name] for name in run.plan.task.get("depends_on", ())]
-                run.record.pick, run.record.rivals = order.pick, [record.id for record in records] if order.pick else []
-                run.batch = runs if order.fail_fast else ()
-            may_queue = order.is_batch or bool(order.tasks[0].get("queue"))
-            ready = [run for run in runs if not run.record.depends_on or run.record.session]
-            self._begin(runs, ready, may_queue=may_queue, fresh=fresh)
-        return records, {record.id for record in records} - {run.record.id for run, _ in fresh}
-
-    def _new_run(self, plan: Plan, parent: Run | None) -> Run:
-        name = plan.task.get("name", "")
-        holder = self.record(named_agent(plan.root, name)) if name else None
-        if holder and holder.is_live:
-            raise Error(f"the name {name!r} belongs to {holder.id}, which is still {holder.status.value}")
-        if not plan.routes:
-            raise Error("the agent of that key has just failed; send the launch again")
-        record = Record(random_hex(4), plan.root)
-        while os.path.exists(record.path()):
-            record.id = random_hex(4)
-        record.name, record.owner, record.category = name, self.id, plan.task.get("task_category", "fallback_default")
-        record.ancestors = [*parent.record.ancestors, parent.record.id] if parent else []
-        return Run(self, record, plan, "", parent)
-
-    def _begin(
-        self, runs: list[Run], ready: list[Run], *, may_queue: bool, fresh: Sequence[tuple[Run, Json]] = ()
-    ) -> None:
-        """Take the slots, then write the journals. If either fails, nothing remains."""
-        try:
-            if any(run.parent and run.parent.is_closing for run in runs):
-                raise Error("the agent that asked for this has ended")
-            self.admission.admit([run.new_ticket(may_queue=may_queue) for run in ready])
-            for run in ready:
-                if run.ticket and run.ticket.granted.done:
-                    run.ticket.granted.result()
-                    run.record.move_to(Status.PROCESSING)
-            for run, _ in fresh:
-                save(run.record.path("task.json"), run.plan.task)
-            for run in runs:
-                run.record.save()
-            for run, given in fresh:
-                register(run.record, given)
-        except (Error, OSError):
-            for run in runs:
-                self.admission.leave(run.record.id)
-            for run, _ in fresh:
-                remove_folder(run.record.path())
-            raise
-        for run in runs:
-            self.runs[run.record.id], self.launched[run.record.id] = run, None
-            run.start()
-
-    async def merge(self, agent_id: str, *, discard: bool, parent: Run | None) -> Json:
-        with self.letting_go(record := await self.take_over(agent_id)):
-            worktree, state = Worktree(record), record.worktree.get("state")
-            if state not in ("open", "kept"):
-                raise Error(
-                    f"{record.label} "
-                    + (f"is already {state}" if state in ("merged", "discarded") else "has no work in a worktree")
-                )
-            if worktree.is_open and os.path.isdir(worktree.path):
-                with suppress(*((Error,) if discard else ())):  # work that cannot be read can still be thrown away
-                    await worktree.capture()
-            if discard:
-                await worktree.remove("discarded")
-                return {"discarded": record.id}
-            if secrets := [
-                name for name in worktree.facts.get("files", ()) if is_secret(os.path.join(worktree.path, name))
-            ]:
-                raise Error(f"{secrets[0]} may hold secrets, so it is not merged; have the agent remove it, or discard")
-            holder = f"merge-{record.id}"
-            try:
-                merged, conflicts = await worktree.merge(partial(self._claim_for_merge, holder, record, parent))
-            finally:
-                self.admission.leave(holder)
-            if conflicts:
-                record.worktree["conflicts"] = conflicts
-                return {
-                    "conflicts": abridged(conflicts, 100),
-                    "hint": "nothing changed; send_message has the agent redo it",
-                }
-            await worktree.remove("merged")
-        await self._tidy_after_merge(record)
-        return {"merged": abridged(merged, 100) or True}
-
-    async def _claim_for_merge(self, holder: str, record: Record, parent: Run | None, paths: list[str]) -> None:
-        if parent:
-            allowed, reason = await parent.warden.permit(Action("Edit", record.project, paths=tuple(paths)))
-            if paths and not allowed:
-                raise Error(reason)
-        family = [*parent.record.ancestors, parent.record.id] if parent else []
-        claim = Claim(
-            holder, f"the merge of {record.label}", record.project, self.id, Standing.PASSING, ancestors=family
-        )
-        for _ in range(int(RESERVATION_S / POLL_S)):
-            with self.admission.ledger.open() as claims:
-                obstacle = write_obstacle(claim, paths, claims, rewrite=False)
-                if obstacle is None:
-                    self.admission.ledger.put(claim._replace(files=paths))
-                    return
-            if obstacle.holders[0].standing is not Standing.PASSING:
-                break
-            await sleep(POLL_S)
-        raise Error(f"nothing was merged: {obstacle}")
-
-    async def _tidy_after_merge(self, merged: Record) -> None:
-        """Its rivals have lost, and the work of its dependencies has gone in with its own."""
-        contained = merged.worktree["contains"]
-        for agent_id in {*merged.rivals, *contained} - {merged.id}:
-            with suppress(Error), self.letting_go(other := await self.take_over(agent_id)):
-                worktree = Worktree(other)
-                if worktree.is_open:
-                    known, patch = worktree.facts["result"], read_bytes(worktree.patch_path)
-                    await worktree.capture()
-                    if agent_id not in contained:
-                        await worktree.remove("kept")
-                    elif known == contained[agent_id] and patch == read_bytes(worktree.patch_path):
-                        await worktree.remove("merged")
-
-    async def prune(self, config: Json) -> Json:
-        """Remove the worktrees that hold no work, then the history that is past its limits."""
-        trees = 0
-        for found in list(worktree_owners()):
-            if not found.owner:
-                with suppress(Error), self.letting_go(record := await self.take_over(found.id)):
-                    worktree = Worktree(record)
-                    if worktree.is_open and os.path.isdir(worktree.path):
-                        await worktree.capture()
-                    if not worktree.is_open or not worktree.facts.get("files"):
-                        await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
-                        trees += 1
-        return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
-
-    def _start_housekeeping(self, config: Json) -> None:
-        """Once a day among all servers, and beside the launch that set it off."""
-        if time.time() < self._housekeeping_due:
-            return
-        if not self._housekeeping_due and config_file().endswith(OLD_CONFIG_FILE):
-            self.notices.append(f"{OLD_CONFIG_FILE} is an old name; rename it to {CONFIG_FILE}")
-        path = state_path("housekeeping.json")
-        last = load(path).get("at", 0)
-        self._housekeeping_due = (last if time.time() - last < DAY_S else time.time()) + DAY_S
-        if time.time() - last >= DAY_S:
-            save(path, {"at": time.time()})
-            Task(self._keep_house(config, is_first=not last))
-
-    async def _keep_house(self, config: Json, *, is_first: bool) -> None:
-        if config["checkForUpdates"] and os.environ.get("SUBAGENT_UPDATE_CHECK", "").lower() not in ("0", "false"):
-            self.notices += await update_notice()
-        if not is_first:
-            await prune_history(config["historyDays"], config["historyMegabytes"])
+# ==== Housekeeping ====================================================================================================
 
 
-class Busy(Error):
-    """The agent is live, or in another's hands."""
-
-
-RESUME = "You were interrupted. Check where your work stands, and finish the task."
-
-
-def task_digest(task: Json) -> str:
-    return digest({key: value for key, value in task.items() if key not in ("wait_s", "queue")})
-
-
-def register(record: Record, task: Json) -> None:
-    append_row(project_path(record.project, "history.jsonl"), {"id": record.id})
-    if record.name:
-        save(pointer_path(record.project, "names", record.name), {"id": record.id})
-    if "key" in task:
-        entry = {"id": record.id, "task": task_digest(task), "at": time.time()}
-        save(pointer_path(record.project, "keys", task["key"]), entry)
-
-
-def is_valid(record: Record) -> bool:
-    return record.status is Status.FINISHED and bool(record.files_changed)
-
-
-def abridged(names: Sequence[str], limit: int) -> list[str]:
-    return [
-        *(clip(name, 160) for name in names[:limit]),
-        *([f"… {len(names) - limit} more"] if len(names) > limit else []),
-    ]
+async def prune(supervisor: Supervisor, config: Json) -> Json:
+    """Remove the worktrees that hold no work, then the history that is past its limits."""
+    trees = 0
+    for found in [record for record in worktree_owners() if not record.owner]:
+        with suppress(Error):
+            async with supervisor.holding(found.id) as record:
+                worktree = Worktree(record)
+                await worktree.refresh()
+                if not worktree.is_open or not worktree.facts.get("files"):
+                    await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
+                    trees += 1
+    return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
 
 
 async def update_notice() -> list[str]:
@@ -7547,6 +7360,277 @@ async def update_notice() -> list[str]:
         return []
     save(state_path("update.json"), {"told": newest})
     return [f"{NAME} {newest} is out, and this is {__version__}; reinstall from the same git source to upgrade"]
+
+
+def start_housekeeping(supervisor: Supervisor, config: Json) -> None:
+    """Once a day among all servers, and beside the launch that set it off."""
+
+    async def keep_house() -> None:
+        if config["checkForUpdates"] and os.environ.get("SUBAGENT_UPDATE_CHECK", "").lower() not in ("0", "false"):
+            supervisor.notices += await update_notice()
+        if last:
+            await prune_history(config["historyDays"], config["historyMegabytes"])
+
+    now, path = time.time(), state_path("housekeeping.json")
+    if now < supervisor.housekeeping_due:
+        return
+    if not supervisor.housekeeping_due and config_file().endswith(OLD_CONFIG_FILE):
+        supervisor.notices.append(f"{OLD_CONFIG_FILE} is an old name; rename it to {CONFIG_FILE}")
+    last = load(path).get("at", 0)
+    supervisor.housekeeping_due = (last if now - last < DAY_S else now) + DAY_S
+    if now - last >= DAY_S:
+        save(path, {"at": now})
+        Task(keep_house())
+
+
+# ==== Launching =======================================================================================================
+# Every task of a call is checked first. Then they all start, or none does.
+
+RESUME = "You were interrupted. Check where your work stands, and finish the task."
+
+
+class Order(NamedTuple):
+    """One call's worth of launches."""
+
+    tasks: Sequence[Json]
+    is_batch: bool = False
+    fail_fast: bool = False
+    pick: str = ""
+    parent: Run | None = None
+    may_choose_model: bool = False
+
+
+@contextmanager
+def blaming(task: Json, position: int, *, is_batch: bool = True) -> Iterator[None]:
+    """Name the task in any error about it."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{task_label(task, position)}: {error}" if is_batch else str(error)) from None
+
+
+def task_digest(task: Json) -> str:
+    return digest({key: value for key, value in task.items() if key not in ("wait_s", "queue")})
+
+
+def register(record: Record, task: Json) -> None:
+    append_row(project_path(record.project, "history.jsonl"), {"id": record.id})
+    if record.name:
+        save(pointer_path(record.project, "names", record.name), {"id": record.id})
+    if "key" in task:
+        entry = {"id": record.id, "task": task_digest(task), "at": time.time()}
+        save(pointer_path(record.project, "keys", task["key"]), entry)
+
+
+def begin_runs(supervisor: Supervisor, runs: Sequence[Run], *, may_queue: bool, write: Callable[[], object]) -> None:
+    """Take the slots, then write the journals. If either fails, no slot is kept and nothing starts."""
+    if any(run.parent and run.parent.is_closing for run in runs):
+        raise Error("the agent that asked for this has ended")
+    ready = [run for run in runs if run.record.session or not run.record.depends_on]
+    tickets = [run.new_ticket(may_queue=may_queue) for run in ready]
+    try:
+        supervisor.admission.admit(tickets)
+        for run, ticket in zip(ready, tickets):
+            if ticket.granted.done:
+                ticket.granted.result()
+                run.record.move_to(Status.PROCESSING)
+        write()
+    except (Error, OSError):
+        for run in runs:
+            supervisor.admission.leave(run.record.id)
+        raise
+    for run in runs:
+        supervisor.runs[run.record.id], supervisor.launched[run.record.id] = run, None
+        run.start()
+
+
+async def next_run(supervisor: Supervisor, record: Record, message: str, planner: Planner, parent: Run | None) -> Run:
+    """A new run of an ended agent, under today's config."""
+    plan = await planner.plan(record.task())
+    if not record.session:
+        return Run(supervisor, record.next_run(), await planner.route(plan, "cost"), message, parent)
+    if record.denied and not DRIVERS[record.provider].explains_denials:
+        message += "\n\nIn your last turn these were denied:\n" + "\n".join(record.denied)
+    plan = plan._replace(routes=[Route(record.provider, record.model, record.effort)])
+    return Run(supervisor, record.next_run(), plan, message, parent)
+
+
+async def continue_agent(supervisor: Supervisor, agent_id: str, message: str, parent: Run | None) -> None:
+    async with supervisor.holding(agent_id) as record:
+        run = await next_run(supervisor, record, message, supervisor.planner(), parent)
+        begin_runs(supervisor, [run], may_queue=True, write=run.record.save)
+
+
+class Launch:
+    def __init__(self, supervisor: Supervisor, order: Order) -> None:
+        self._supervisor = supervisor
+        self._order = order
+        self._planner = supervisor.planner()
+        self._plans: dict[int, Plan] = {}  # these three by position in the order
+        self._resumed: dict[int, Run] = {}
+        self._new: dict[int, Run] = {}
+
+    async def carry_out(self) -> tuple[list[Record], set[str]]:
+        """Returns each task's record, and the ids of those that a key found."""
+        if runs_under_an_agent():
+            raise Error("this server was started by an agent; only can_delegate lets an agent launch others")
+        await self._plan_all()
+        self._supervisor.open()
+        start_housekeeping(self._supervisor, self._planner.config)
+        async with AsyncExitStack() as held:
+            for at in self._plans:
+                if (earlier := self._keyed(at)) and earlier.status is Status.INTERRUPTED:
+                    with suppress(Busy):  # another server has just resumed it
+                        await self._resume(at, await held.enter_async_context(self._supervisor.holding(earlier.id)))
+            with locked(state_path("lock")):  # names and keys are checked and taken in one step
+                records = self._commit()
+        return records, {record.id for at, record in enumerate(records) if at not in self._new}
+
+    async def _plan_all(self) -> None:
+        order, isolated = self._order, set()
+        for at in dependency_order(order.tasks):
+            task = dict(order.tasks[at])
+            await breathe()
+            if order.pick or any(name in isolated for name in task.get("depends_on", ())):
+                task["isolation"] = "worktree"  # the only way to see work that is not merged
+            if "isolation" in task:
+                isolated.add(task.get("name"))
+            with blaming(task, at, is_batch=order.is_batch):
+                plan = self._plans[at] = await self._planner.plan(task)
+                if task.keys() & {"model", "effort"} and not self._may_choose_model(plan):
+                    raise Error("model and effort need the user's consent: see model-selection-mode, or leave them out")
+                if not self._keyed(at):
+                    self._plans[at] = await self._planner.route(plan, self._branch(task))
+
+    def _may_choose_model(self, plan: Plan) -> bool:
+        return bool(self._order.may_choose_model or plan.config["allowModelOverrides"] or override_window(plan.root))
+
+    def _branch(self, task: Json) -> str:
+        """`deadlock` sends this launch, and the next two that name no provider, to the strongest models."""
+        if task.get("deadlock"):
+            self._supervisor.deadlock_launches = 3
+        elif not self._supervisor.deadlock_launches or "provider" in task:
+            return "cost"
+        self._supervisor.deadlock_launches -= 1
+        return "deadlock"
+
+    def _keyed(self, at: int) -> Record | None:
+        """The agent that a task's key stands for, unless that one failed."""
+        task = self._order.tasks[at]
+        entry = load(pointer_path(self._plans[at].root, "keys", task["key"])) if "key" in task else {}
+        record = self._supervisor.record(entry["id"]) if entry and time.time() - entry["at"] < DAY_S else None
+        if record and entry["task"] != task_digest(task):
+            raise Error(f"the key {task['key']!r} belongs to {record.label}, which had other arguments")
+        return record if record and record.status not in (Status.ERRORED, Status.STOPPED, Status.SKIPPED) else None
+
+    async def _resume(self, at: int, record: Record) -> None:
+        if record.status is Status.INTERRUPTED:
+            message = RESUME if record.session else ""
+            self._resumed[at] = await next_run(self._supervisor, record, message, self._planner, self._order.parent)
+
+    def _commit(self) -> list[Record]:
+        order, records = self._order, []
+        for at in range(len(order.tasks)):
+            record = self._resumed[at].record if at in self._resumed else self._keyed(at)
+            if not record:
+                self._new[at] = self._new_run(self._plans[at])
+            records.append(record or self._new[at].record)
+        runs = [run for _, run in sorted((self._resumed | self._new).items())]
+        ids = {record.name: record.id for record in records}
+        for run in runs:
+            run.record.depends_on = [ids[name] for name in run.plan.task.get("depends_on", ())]
+            run.record.pick, run.record.rivals = order.pick, [record.id for record in records] if order.pick else []
+            run.batch = runs if order.fail_fast else ()
+        may_queue = order.is_batch or bool(order.tasks[0].get("queue"))
+        begin_runs(self._supervisor, runs, may_queue=may_queue, write=self._write_journals)
+        return records
+
+    def _new_run(self, plan: Plan) -> Run:
+        name, parent = plan.task.get("name", ""), self._order.parent
+        holder = self._supervisor.record(named_agent(plan.root, name)) if name else None
+        if holder and holder.is_live:
+            raise Error(f"the name {name!r} belongs to {holder.id}, which is still {holder.status.value}")
+        if not plan.routes:
+            raise Error("the agent of that key has just failed; send the launch again")
+        record = Record(random_hex(4), plan.root)
+        while os.path.exists(record.path()):
+            record.id = random_hex(4)
+        record.name, record.owner = name, self._supervisor.id
+        record.category = plan.task.get("task_category", "fallback_default")
+        record.ancestors = parent.lineage if parent else []
+        return Run(self._supervisor, record, plan, "", parent)
+
+    def _write_journals(self) -> None:
+        try:
+            for run in self._new.values():
+                save(run.record.path("task.json"), run.plan.task)
+            for run in (*self._new.values(), *self._resumed.values()):
+                run.record.save()
+            for at, run in self._new.items():
+                register(run.record, self._order.tasks[at])
+        except OSError:
+            for run in self._new.values():
+                remove_folder(run.record.path())
+            raise
+
+
+# ==== Merging =========================================================================================================
+
+
+async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, parent: Run | None) -> Json:
+    async with supervisor.holding(agent_id) as record:
+        worktree, state = Worktree(record), record.worktree.get("state")
+        if state in ("merged", "discarded"):
+            raise Error(f"{record.label} is already {state}")
+        if state not in ("open", "kept"):
+            raise Error(f"{record.label} has no work in a worktree")
+        if discard:
+            with suppress(Error):  # the patch is kept if it can be, but broken work can be thrown away too
+                await worktree.refresh()
+            await worktree.remove("discarded")
+            return {"discarded": record.id}
+        await worktree.refresh()
+        for name in worktree.facts.get("files", ()):
+            if is_secret(os.path.join(worktree.path, name)):
+                raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")
+        claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, supervisor.id)
+        try:
+            merged, conflicts = await worktree.merge(partial(_claim_for_merge, supervisor, claim, parent))
+        finally:
+            supervisor.admission.leave(claim.holder)
+        if conflicts:
+            worktree.facts["conflicts"] = conflicts
+            return {"conflicts": abridged(conflicts, 50), "hint": "nothing changed; send_message has it redone"}
+        await worktree.remove("merged")
+    await _tidy_after_merge(supervisor, record)
+    return {"merged": abridged(merged, 50) or True}
+
+
+async def _claim_for_merge(supervisor: Supervisor, claim: Claim, parent: Run | None, paths: list[str]) -> None:
+    if parent and paths:  # an agent's merge is its edit
+        allowed, reason = await parent.warden.permit(Action("Edit", claim.root, paths=tuple(paths)))
+        if not allowed:
+            raise Error(reason)
+    claim = claim._replace(standing=Standing.PASSING, files=paths, ancestors=parent.lineage if parent else ())
+    ledger = supervisor.admission.ledger
+    while (obstacle := ledger.reserve(claim)) and obstacle.holders[0].standing is Standing.PASSING:
+        await sleep(POLL_S)
+    if obstacle:
+        raise Error(f"nothing was merged: {obstacle}")
+
+
+async def _tidy_after_merge(supervisor: Supervisor, merged: Record) -> None:
+    """Its rivals have lost, and the work of its dependencies has gone in with its own."""
+    contained = merged.worktree["contains"]
+    for agent_id in {*merged.rivals, *contained} - {merged.id}:
+        with suppress(Error):
+            async with supervisor.holding(agent_id) as other:
+                worktree = Worktree(other)
+                await worktree.refresh()
+                if worktree.is_open and agent_id not in contained:
+                    await worktree.remove("kept")
+                elif worktree.is_open and worktree.facts["tree"] == contained[agent_id]:
+                    await worktree.remove("merged")
 
 
 # ==== Reports =========================================================================================================
@@ -7722,7 +7806,7 @@ class Waiter:
         runs = self._supervisor.parked.values()
         if self._ids is None:
             return [run.record for run in runs if self._for_all or run.warden.has_unreported]
-        ours = [run.record for run in runs if not self._ids.keys().isdisjoint((run.record.id, *run.record.ancestors))]
+        ours = [run.record for run in runs if not self._ids.keys().isdisjoint(run.lineage)]
         return ours + [record for record in self._elsewhere() if record.pending and record not in ours]
 
     def _has_ended(self, agent_id: str) -> bool:
@@ -7928,12 +8012,7 @@ class Hook:
             return ""
         root = checkout_root(os.path.dirname(paths[0])) if not is_within(paths[0], root) else root
         claim = Claim(self._holder(), "the host's own edit", root, "", Standing.PASSING, time.time(), files=paths)
-        ledger = Ledger()
-        with ledger.open() as claims:
-            others = [other for other in claims if not other.holder.startswith(self._prefix)]
-            obstacle = write_obstacle(claim, paths, others, rewrite=False)
-            if obstacle is None:
-                ledger.put(claim)
+        obstacle = Ledger().reserve(claim)
         return f"{obstacle}; wait for that to end, or use send_message or kill_agent" if obstacle else ""
 
 
@@ -8133,20 +8212,14 @@ TASK_SCHEMA = closed_object({**LAUNCH_ARGUMENTS, "depends_on": {**STRINGS, "maxI
 
 
 async def start(call: Call, order: Order) -> tuple[list[Record], set[str]]:
-    parent, tasks = call.parent, []
+    tasks = []
     for at, task in enumerate(order.tasks):
-        try:
-            tasks.append(
-                delegated(task, parent.plan, parent.policy)
-                if parent
-                else {**task, "cwd": working_folder(task.get("cwd", ""), call.folder)}
-            )
-        except Error as error:
-            raise Error(f"{task_label(task, at)}: {error}" if order.is_batch else str(error)) from None
-    may_choose = call.is_person or (
-        any("model" in t or "effort" in t for t in tasks) and override_window(call.project) > 0
-    )
-    return await call.supervisor.launch(order._replace(tasks=tasks, parent=parent), may_choose)
+        with blaming(task, at, is_batch=order.is_batch):
+            located = task | {"cwd": working_folder(task.get("cwd", ""), call.folder)}
+            tasks.append(delegated(located, call.parent.plan) if call.parent else located)
+    may_choose = call.is_person or override_window(call.project) > 0
+    order = order._replace(tasks=tasks, parent=call.parent, may_choose_model=may_choose)
+    return await Launch(call.supervisor, order).carry_out()
 
 
 async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json, budget: int = REPLY_BUDGET) -> Json:
@@ -8192,10 +8265,8 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
 async def launch_agents(call: Call, arguments: Json) -> Json:
     tasks = []
     for at, given in enumerate(arguments["tasks"]):
-        try:
+        with blaming(given, at):
             tasks.append(checked({**arguments.get("defaults", {}), **given}, TASK_SCHEMA))
-        except Error as error:
-            raise Error(f"{task_label(given, at)}: {error}") from None
     pick = arguments.get("pick", "")
     if pick and (len(tasks) > 16 or any(task.get("depends_on") or task.get("read_only") for task in tasks)):
         raise Error("pick takes at most 16 tasks, none of them with depends_on or read_only")
@@ -8279,10 +8350,10 @@ async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
     worktree = Worktree(record)
     if not record.worktree:
         raise Error(f"{record.label} has no worktree, so no diff; files_changed names what it edited")
-    if refresh and worktree.is_open and not record.is_live and os.path.isdir(worktree.path):
-        with suppress(Busy), call.supervisor.letting_go(held := await call.supervisor.take_over(record.id)):
-            if Worktree(held).is_open:  # it may have been interrupted, or edited by hand, since its last capture
-                await Worktree(held).capture()
+    if refresh and worktree.is_open and not record.is_live:
+        with suppress(Busy):
+            async with call.supervisor.holding(record.id) as held:
+                await Worktree(held).refresh()
     return worktree.patch_path
 
 
@@ -8304,7 +8375,7 @@ async def send_message(call: Call, arguments: Json) -> Json:
         else:
             await (run.ended if run else sleep(0))
             try:
-                await supervisor.continue_agent(agent_id, arguments["message"], call.parent)
+                await continue_agent(supervisor, agent_id, arguments["message"], call.parent)
             except Busy:
                 if attempt < 2:
                     continue
@@ -8360,7 +8431,7 @@ async def kill_agent(call: Call, arguments: Json) -> Json:
     record, runs = call.find(arguments["agent_id"]), call.supervisor.runs
     if record.is_live and record.id not in runs:
         return await forward(call, record, "kill_agent", arguments)
-    family = [run for run in runs.values() if record.id in (run.record.id, *run.record.ancestors)]
+    family = [run for run in runs.values() if record.id in run.lineage]
     for run in family:
         run.abort(Failure("stopped", "it was killed"))
     for run in family:
@@ -8405,7 +8476,7 @@ async def list_agents(call: Call, arguments: Json) -> Json:
 )
 async def merge_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
-    return await call.supervisor.merge(record.id, discard=arguments.get("discard", False), parent=call.parent)
+    return await merge_work(call.supervisor, record.id, discard=arguments.get("discard", False), parent=call.parent)
 
 
 @tool(
@@ -8528,11 +8599,7 @@ class DelegatedTools:
         return [TOOLS[name].listing() for name in self.NAMES]
 
     async def call(self, run: Run, name: str, arguments: Json) -> tuple[bool, str]:
-        if (
-            name not in self.NAMES
-            or not run.plan.task.get("can_delegate")
-            or len(run.record.ancestors) + 1 >= MAX_DEPTH
-        ):
+        if name not in self.NAMES or not run.may_delegate:
             return False, f"you do not have the tool {name}"
         run.record.log("call", f"{name} {clip(compact(arguments), 500)}")
         return await tool_text(Call(run.supervisor, run.policy.cwd, 9 * 60, run), name, arguments)
@@ -9801,7 +9868,7 @@ async def merge_command(call: Call, options: argparse.Namespace) -> int:
 @command(AS_JSON)
 async def prune_command(call: Call, options: argparse.Namespace) -> int:
     """remove empty worktrees and old history; never unmerged work"""
-    removed = await call.supervisor.prune(load_config())
+    removed = await prune(call.supervisor, load_config())
     kept = [record.label for record in worktree_owners()]
     lines = [
         f"removed {removed['worktrees']} worktree(s) and {removed['agents']} past agent(s)",
