@@ -1746,6 +1746,7 @@ class ShellCommand:
         self.substitutions: list[list[Pipeline]] = []
         self.subshell: list[Pipeline] = []
         self.document: Word | None = None  # what a here-document feeds it
+        self.doubt = ""  # why the command cannot be vouched for, though the line can be read on
 
 
 class Pipeline(NamedTuple):
@@ -1776,6 +1777,7 @@ def _shell_tokens() -> dict[str, re.Pattern[str]]:
         "plain": r"[^ \t\n|&;<>()'\"\\$`]+",
         "in_quotes": r'[^"\\$`]+',
         "variable": r"([A-Za-z_][A-Za-z0-9_]*|[0-9@*#?$!-])(?!\[)|\{([A-Za-z_][A-Za-z0-9_]*)(:?-[\w./-]*)?\}",
+        "intricate": r"\{(?:[^{}'\"`\\(\n]|\{\w+\})*\}|\(\((?:[^()'\"`\\\n]|(?<!\$)\([^()'\"`\\\n]*\))*\)\)",
         "ansi": r"'((?:[^'\\]|\\[nt])*)'",
     }
     return {name: re.compile(pattern) for name, pattern in patterns.items()}
@@ -1955,7 +1957,7 @@ class ShellReader:
                 raise Unreadable("it has a backslash between backquotes")
             command.substitutions.append(ShellReader(text, self._home, self._depth + 1).read())
             return UNKNOWN_WORD
-        if self._next(2) == "$(":
+        if self._next(2) == "$(" and self._next(3) != "$((":
             script = self._nested(2)
             command.substitutions.append(script)
             return self._literal_output(script) if in_quotes else UNKNOWN_WORD
@@ -1966,9 +1968,13 @@ class ShellReader:
                 return quoted("0" if name == "?" else self._home)
             command.variables.append(name.partition(":")[0])
             return UNKNOWN_WORD
+        if intricate := self._take("intricate"):
+            command.doubt = f"it uses the expansion ${clip(intricate, 30)}"
+            command.variables += re.findall(r"[A-Z][A-Z0-9_]{2,}", intricate)
+            return UNKNOWN_WORD
         if not in_quotes and (ansi := self._take("ansi")):
             return quoted(ansi[1:-1].replace("\\n", "\n").replace("\\t", "\t"))
-        if re.match(r"[\w{\[@*#?$!-]|\\\n|[=~^+][\w{]", self._next(2)) or (not in_quotes and self._next() in "'\""):
+        if re.match(r"[\w{(\[@*#?$!-]|\\\n|[=~^+][\w{]", self._next(2)) or (not in_quotes and self._next() in "'\""):
             raise Unreadable(f"it uses the expansion ${self._next(10)}")
         return quoted("$")
 
@@ -1989,7 +1995,7 @@ def expand_braces(word: Word) -> list[Word]:
         word = pending.pop()
         group = re.search(r"\{([^{},]*,[^{}]*)\}", word.bare)
         if not group:
-            done.append(word._replace(known=False) if re.search(r"\{[^{]*\}", word.bare.replace("{}", "")) else word)
+            done.append(word._replace(known=False) if re.search(r"\{.*(\.\.|,).*\}", word.bare[:4096]) else word)
             continue
         if len(done) + len(pending) > 200 or len(word.text) > 4096:
             raise Unreadable("its braces expand too far")
@@ -2078,7 +2084,9 @@ class Effect:
     def __init__(self, tool: str, cwd: str, text: str = "", kind: Kind = Kind.SAFE) -> None:
         self.tool = tool
         self.cwd = cwd
-        self.text = text  # what an allow rule must match
+        self.text = text  # what an allow rule must match: the command without its wrappers
+        self.typed = text  # or with them
+        self.native_tool = tool
         self.spellings = [text]  # what a deny or ask rule may match
         self.kind = kind
         self.reads: list[str] = []
@@ -2087,7 +2095,9 @@ class Effect:
         self.searches: list[Search] = []
         self.writes: list[str] = []
         self.new_folders: list[str] = []
+        self.thinned_folders: list[str] = []  # some files under them are deleted
         self.removed_trees: list[str] = []
+        self.links: dict[str, str] = {}  # for a path that was reached through a link: how it was spelt
         self.danger = ""
         self.irreversible = ""
         self.secret = ""
@@ -2095,7 +2105,17 @@ class Effect:
         self.rewrites_tree = False
 
     def paths(self, words: Iterable[str], streams: Sequence[str] = INPUT_STREAMS) -> list[str]:
-        return [resolve(self.cwd, word) for word in words if word not in streams and len(word) < 4096]
+        found = []
+        for word in words:
+            if word not in streams and len(word) < 4096:
+                found.append(resolve(self.cwd, word))
+                if not found[-1].endswith(os.sep + word):
+                    self.links[found[-1]] = os.path.normpath(os.path.join(self.cwd, word))
+        return found
+
+    def spellings_of(self, paths: Iterable[str]) -> list[str]:
+        """A link must not hide a name that matters, such as .env or .bashrc."""
+        return list(dict.fromkeys(each for path in paths for each in (path, self.links.get(path, path))))
 
     def note_writes(self, words: Iterable[str], streams: Sequence[str] = ()) -> None:
         self.writes += self.paths(words, streams)
@@ -2159,7 +2179,7 @@ PRINTS_FILES = {
     "tail": Usage("#qvzr quiet", "nc lines bytes"),
     "wc": Usage("clmwL lines words bytes chars max-line-length"),
     "nl": Usage("p", "bfhinsvw body-numbering number-width number-separator"),
-    "sort": Usage("bcdfghinMrRsuVz numeric-sort reverse unique human-numeric-sort version-sort", "kt key"),
+    "sort": Usage("bcdfghinMrRsuVz numeric-sort reverse unique human-numeric-sort version-sort", "kto key output"),
     "cut": Usage("nsz complement only-delimited", "bcdf delimiter fields characters output-delimiter"),
     "comm": Usage("123"),
     "cmp": Usage("bls silent"),
@@ -2203,16 +2223,16 @@ EDITS_FILES = {
     "truncate": Usage("c", "s size"),
     "rm": Usage("fv force"),
     "unlink": Usage(),
-    "cp": Usage("fnpv"),
-    "mv": Usage("fnv"),
-    "ln": Usage("fnsv"),
+    "cp": Usage("fnpv", "t target-directory"),
+    "mv": Usage("fnv", "t target-directory"),
+    "ln": Usage("fnsv", "t target-directory"),
     "chmod": Usage("v"),
 }
 GREP = Usage(
     "#abcEFGhHiIlLnoPqrRsvwxzZ color colour count extended-regexp fixed-strings perl-regexp ignore-case invert-match "
     "line-number recursive dereference-recursive files-with-matches files-without-match only-matching quiet null "
-    "no-filename with-filename no-messages word-regexp line-regexp line-buffered text binary-files",
-    "ABCem regexp include exclude exclude-dir max-count context after-context before-context",
+    "no-filename with-filename no-messages word-regexp line-regexp line-buffered text",
+    "ABCem regexp include exclude exclude-dir max-count context after-context before-context binary-files",
 )
 RIPGREP = Usage(
     "0.abcFHIiLlNnoPpqSsUuvwx files hidden no-ignore no-ignore-vcs follow count count-matches files-with-matches json "
@@ -2222,8 +2242,16 @@ RIPGREP = Usage(
     "ABCdegMmrTt regexp glob iglob type type-not max-count max-depth max-columns max-filesize context after-context "
     "before-context color sort sortr replace",
 )
-# Types of ripgrep that take in no hidden secret. Naming a type lifts its rule against hidden files.
-SOURCE_TYPES = frozenset("py js ts rust go java c cpp md markdown css html ruby php kotlin swift sql toml".split())
+# The files of ripgrep's common types. Naming a type lifts its rule against hidden files.
+RIPGREP_TYPES = {
+    "py": "*.py*",
+    "js": "*.{js,jsx,cjs,mjs,vue}",
+    "ts": "*.{ts,tsx,cts,mts}",
+    "rust": "*.rs",
+    "go": "*.go",
+    "java": "*.{java,jsp,jspx,properties}",
+    "md": "*.{m*d*,markdown}",
+}
 DIFF = Usage(
     "abBcEiNpqrstuwyZ brief recursive unified color side-by-side new-file ignore-all-space suppress-common-lines "
     "strip-trailing-cr ignore-blank-lines ignore-space-change",
@@ -2243,6 +2271,7 @@ FIND_VALUED = frozenset(
 def study_printer(name: str, words: Sequence[str], effect: Effect) -> bool:
     arguments = Arguments(words, PRINTS_FILES[name])
     effect.reads += effect.paths(arguments.operands)
+    effect.note_writes(arguments.values("-o --output") if name == "sort" else ())
     if arguments.operands:  # BSD tools take all that follows the first file for files
         effect.mentions += effect.paths(words[words.index(arguments.operands[0]) + 1 :] if arguments.flags else ())
     return arguments.understood and not any(word.startswith("@") for word in arguments.operands)
@@ -2257,6 +2286,8 @@ def study_lister(name: str, words: Sequence[str], effect: Effect) -> bool:
 def study_inert(name: str, words: Sequence[str], effect: Effect) -> bool:
     if name == "printf":  # -v and %n assign to variables
         return bool(words) and words[0] != "-v" and not re.search(r"%[^a-zA-Z%]*[hjlLtz]*n", " ".join(words[:2]))
+    if name == "set":
+        return bool(re.fullmatch(r"(-[eux]+ ?|-[eux]*o pipefail ?)+", " ".join(words)))
     if name == "date":
         return all(word == "-u" or word.startswith(("+", "-I")) for word in words)
     if name in ("test", "["):
@@ -2313,17 +2344,18 @@ def ripgrep_search(folder: str, globs: Sequence[str], *, hidden: bool, ignored: 
 def study_ripgrep(name: str, words: Sequence[str], effect: Effect, *, piped: bool = False) -> bool:
     arguments = Arguments(words, RIPGREP)
     files = arguments.operands if arguments.has("-e --regexp --files") else arguments.operands[1:]
+    follows = arguments.has("-L --follow")
     if not arguments.understood:
         _read_or_search([*files, "."], Search("", follows_links=True), effect)
     elif arguments.has("--files"):
         effect.lists += effect.paths(files or ["."])
     elif files or not piped:
-        unusual_type = not SOURCE_TYPES.issuperset(arguments.values("-t --type"))
-        hidden = unusual_type or arguments.has("-. --hidden") or len(arguments.values("-u")) > 1
+        types = tuple(RIPGREP_TYPES.get(kind, "*") for kind in arguments.values("-t --type"))
+        hidden = arguments.has("-. --hidden -t --type") or len(arguments.values("-u")) > 1
         ignored = arguments.has("-u --no-ignore --no-ignore-vcs")
         search = ripgrep_search("", arguments.values("-g --glob --iglob"), hidden=hidden, ignored=ignored)
-        _read_or_search(files or ["."], search._replace(follows_links=arguments.has("-L --follow")), effect)
-    return arguments.understood and not (arguments.has("--files") and arguments.has("-L --follow"))
+        _read_or_search(files or ["."], search._replace(only=search.only or types, follows_links=follows), effect)
+    return arguments.understood and not (arguments.has("--files") and follows)
 
 
 def study_diff(name: str, words: Sequence[str], effect: Effect) -> bool:
@@ -2386,15 +2418,16 @@ def study_sed(name: str, words: Sequence[str], effect: Effect) -> bool:
 def study_find(name: str, words: Sequence[str], effect: Effect) -> bool:
     count = next((at for at, word in enumerate(words) if word.startswith("-") or word in ("(", "!")), len(words))
     effect.lists += effect.paths(words[:count] or ["."])
-    if "-delete" in words and not any(word in FIND_VALUED and "depth" not in word for word in words):
-        effect.removed_trees += effect.lists
+    if "-delete" in words:
+        is_filtered = any(word in FIND_VALUED and "depth" not in word and word != "-type" for word in words)
+        (effect.thinned_folders if is_filtered else effect.removed_trees).extend(effect.lists)
     rest = iter(words[count:])
     return all(word in FIND_SWITCHES or (word in FIND_VALUED and next(rest, None) is not None) for word in rest)
 
 
 def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
     arguments = Arguments(words, EDITS_FILES[name])
-    targets = arguments.operands[1:] if name == "chmod" else arguments.operands
+    targets = [*arguments.operands, *arguments.values("-t --target-directory")][name == "chmod" :]
     if name in ("cp", "mv", "ln") and len(targets) > 1:
         *sources, last = targets
         _read_or_search(sources, Search(""), effect)
@@ -2403,11 +2436,15 @@ def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
         targets += sources if name == "mv" else []
     if name == "mkdir":
         effect.new_folders += effect.paths(targets, ())
+    elif name in ("rm", "unlink", "mv", "ln"):  # these act on a link itself
+        for folder, entry in map(os.path.split, targets):
+            effect.writes.append(os.path.normpath(os.path.join(resolve(effect.cwd, folder or "."), entry)))
+            effect.links[effect.writes[-1]] = os.path.normpath(os.path.join(effect.cwd, folder, entry))
     else:
         effect.note_writes(targets, OUTPUT_STREAMS if name == "tee" else ())
     if name == "rm" and any(flag in ("-r", "-R") or flag.startswith("--r") for flag, _ in arguments.flags):
         effect.removed_trees += effect.writes
-    return arguments.understood and name not in ("ln", "chmod")
+    return arguments.understood and name not in ("ln", "chmod") and not effect.searches
 
 
 def study_dd(name: str, words: Sequence[str], effect: Effect) -> bool:
@@ -2479,7 +2516,7 @@ def study_git(name: str, words: Sequence[str], effect: Effect) -> bool:
     if verb in GIT_READS and _git_only_reads(verb, words, arguments):
         _study_git_read(verb, words, arguments, effect, understood=plain and arguments.understood)
         return plain and arguments.understood and not _in_planted_repository(effect.cwd)
-    _study_git_change(verb, arguments, effect)
+    _study_git_change(verb, words, arguments, effect)
     return False
 
 
@@ -2514,7 +2551,8 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
     if not understood or not git_folders(root):
         _read_or_search([*operands, "."], Search(""), effect)
     elif verb == "grep":
-        effect.searches.append(Search(effect.cwd, git_listing=("grep", "--full-name", "-z", "-l", *words)))
+        plain = (word for word in words if not word.startswith("--color"))
+        effect.searches.append(Search(effect.cwd, git_listing=("grep", "--full-name", "-z", "-l", *plain)))
     elif verb != "blame" and (wants_patch or not (summary_only or verb == "log")):
         # Ask git which files it would print: the same command, without what only shapes the output.
         shaping = r"-s|--(name-\w+|no-patch|check|quiet|graph|oneline|find-renames.*|format=.*|pretty.*)|-[MC]\d*"
@@ -2524,7 +2562,7 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
         effect.searches.append(Search(effect.cwd, git_listing=listing))
 
 
-def _study_git_change(verb: str, arguments: Arguments, effect: Effect) -> None:
+def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, effect: Effect) -> None:
     def has(*names: str) -> bool:  # git takes any clear start of a long flag
         flags = [flag for flag, _ in arguments.flags]
         return any(flag == name or (len(flag) > 3 and name.startswith(flag)) for flag in flags for name in names)
@@ -2532,10 +2570,22 @@ def _study_git_change(verb: str, arguments: Arguments, effect: Effect) -> None:
     operands, first = arguments.operands, "".join(arguments.operands[:1])
     forced = has("-f", "--force")
     only_index = verb == "restore" and has("-S", "--staged") and not has("-W", "--worktree")
-    names_files = any(os.path.lexists(path) for path in effect.paths(operands)) or len(operands) > 1
-    effect.rewrites_tree = verb in GIT_REWRITES and not only_index and (verb, first) != ("stash", "show")
-    if verb in ("mv", "rm"):
+    names_files = (
+        "--" in words or len(operands) > 1 or "*" in first or any(map(os.path.lexists, effect.paths(operands)))
+    )
+    leaves_files_alone = {
+        "restore": only_index,
+        "stash": first == "show",
+        "checkout": has("-b") and len(operands) == 1 and not forced,
+        "switch": has("-c", "--create") and len(operands) == 1 and not forced,
+        "reset": names_files and not has("--hard", "--merge", "--keep"),
+        "clean": has("-n", "--dry-run"),
+        "apply": has("--check") and not has("--apply"),
+    }
+    effect.rewrites_tree = verb in GIT_REWRITES and not leaves_files_alone.get(verb)
+    if verb in ("mv", "rm") and not has("--cached"):
         effect.note_writes(operands)
+        effect.removed_trees += effect.writes if verb == "rm" and has("-r") else []
     if verb == "push" and (has("-f", "--force-with-lease", "--mirror") or any(o.startswith("+") for o in operands)):
         effect.danger = "it is a force push"
     elif verb == "config" and (len(operands) > 1 or has("--unset", "--edit", "-e")) and first != "get":
@@ -2566,7 +2616,7 @@ def _study_git_change(verb: str, arguments: Arguments, effect: Effect) -> None:
 STUDIES: dict[str, Callable[[str, Sequence[str], Effect], bool]] = {
     **dict.fromkeys(PRINTS_FILES, study_printer),
     **dict.fromkeys(LISTS_FILES, study_lister),
-    **dict.fromkeys((*TOUCHES_NOTHING, "echo", "printf", "date", "test", "["), study_inert),
+    **dict.fromkeys((*TOUCHES_NOTHING, "echo", "printf", "date", "set", "test", "["), study_inert),
     **dict.fromkeys(EDITS_FILES, study_editor),
     **dict.fromkeys(("grep", "egrep", "fgrep"), study_grep),
     "rg": study_ripgrep,
@@ -2583,9 +2633,11 @@ STUDIES: dict[str, Callable[[str, Sequence[str], Effect], bool]] = {
 # Patterns over a program's name and words.
 DANGERS = {
     r"(sudo|doas|su|pkexec|runas|chroot|setcap|visudo|passwd)( |$)": "it changes privileges",
-    r"chmod .*(\b0?777\b|\b[2467][0-7]{3}\b|\+[rwx]*s|\b[ao]\+r?wx?)": "it changes privileges",
+    r"chmod( -\S+)* (0?777|[2467][0-7]{3}|\S*\+[rwx]*s\S*|[ao]\+r?wx?) ": "it changes privileges",
     r"(mkfs(\.\w+)?|fdisk|parted|wipefs|diskpart|shutdown|reboot)( |$)": "it can wreck the machine",
-    r"(npm|pnpm|yarn|bun|cargo|poetry|uv|flit|hatch)( npm| -\S+( \S+)?){0,4} publish( |$)": "it publishes a package",
+    r"(npm|pnpm|yarn|bun|cargo|poetry|uv|flit|hatch)( npm| -\S+( \S+)?){0,4} publish( (?!.*--dry-run( |$))|$)": (
+        "it publishes a package"
+    ),
     r"(python\S* -m )?twine upload|gem push|docker push|gh release create": "it publishes a package",
     r"((python\S*|py|uvx?|pipx|npx)( run| -\S+){0,4} )?(\S*[/\\])?subagent[-_]mcp(\.\w+)?( |$)": (
         f"it runs {NAME} itself"
@@ -2594,10 +2646,10 @@ DANGERS = {
 }
 IRREVERSIBLES = {
     r"(?i)(psql|mysql|mariadb|sqlite3|duckdb|sqlcmd) .*\b(drop|truncate)\s": "it drops data",
-    r"(aws|gcloud|gsutil|az|kubectl|gh) (.* )?(delete|rm|rb|terminate)\b": "it deletes a remote resource",
+    r"(aws|gcloud|gsutil|az|kubectl) (.* )?(delete|rm|rb|terminate)\b|gh \w+ delete\b": "it deletes a remote resource",
     r"(terraform|tofu|pulumi) (.* )?-?destroy\b|dropdb |shred ": "it destroys data",
 }
-PRINTS_ENVIRONMENT = r"(env|set|export|declare|typeset)( -\w+)?$|printenv( |$)|(declare|typeset) -\w*p|ps [a-z]*e"
+PRINTS_ENVIRONMENT = r"(env|export|declare|typeset)( -\w+)?$|set$|printenv( |$)|(declare|typeset) -\w*p|ps [a-z]*e"
 
 
 @lru_cache(maxsize=1)
@@ -2659,9 +2711,26 @@ class LineStudy:
             self._script(ShellReader(text, self._home, self._depth).read(), frozenset([cwd]))
         except Unreadable as doubt:
             self.effects.append(Effect("Bash", cwd, text[:4096].strip()).cannot_read(str(doubt)))
-            note_known_harm(text[:4096].strip(), self.effects[-1])
+            if self._depth == 1:
+                self._salvage(text[:4096].partition("<<")[0], cwd)
         self._depth -= 1
         return self.effects
+
+    def _salvage(self, text: str, cwd: str) -> None:
+        """The line parks at best. But a part of it that can be read alone may call for a person, or for a denial."""
+        for part in re.findall(r"""(?:[^;&|()\n'"]|'[^']*'|"[^"]*")+""", text)[:100]:
+            with suppress(Unreadable):
+                self._script(ShellReader(part, self._home, self._depth).read(), frozenset([cwd]))
+
+    def _expand(self, words: Iterable[Word], cwd: str) -> list[Word]:
+        expanded: list[Word] = []
+        for word in words:
+            expanded += expand_word(word, cwd, self._home)
+            if self._words + len(expanded) > MAX_COMMAND_WORDS:
+                self._words = MAX_COMMAND_WORDS
+                raise Unreadable(f"it has more than {MAX_COMMAND_WORDS} words")
+        self._words += len(expanded)
+        return expanded
 
     def _script(self, script: list[Pipeline], start: Folders) -> None:
         passed, failed = start, Folders()
@@ -2701,13 +2770,12 @@ class LineStudy:
         if private := [name for name in command.variables if not re.fullmatch(PUBLIC_VARIABLES, name)]:
             self.effects.append(Effect("Read", cwd))
             self.effects[-1].secret = f"it reads ${private[0]} from the environment"
+        if command.doubt:
+            self.effects.append(Effect("Bash", cwd).cannot_read(command.doubt))
         if not words:
             return None
-        words = [each for word in words for each in expand_word(word, cwd, self._home)]
-        self._words += len(words)
-        if self._words > MAX_COMMAND_WORDS:
-            raise Unreadable(f"it has more than {MAX_COMMAND_WORDS} words")
-        effect = Effect("Bash", cwd)
+        words = self._expand(words, cwd)
+        effect = Effect("Bash", cwd, " ".join(word.text for word in words))
         self.effects.append(effect)
         if words and words[0].text == "cd":
             return self._change_folder(words, effect)
@@ -2717,18 +2785,16 @@ class LineStudy:
     def _redirect(self, operator: str, target: Word, cwd: str) -> None:
         if operator.startswith("<<") or (operator == ">&" and target.text in ("1", "2", "-")):
             return
-        for word in expand_word(target, cwd, self._home):
+        for word in self._expand([target], cwd):
             if word.text in (INPUT_STREAMS[1:] if operator == "<" else OUTPUT_STREAMS):
                 continue
             effect = Effect("Read", cwd) if operator == "<" else Effect("Edit", cwd, kind=Kind.EDIT)
             self.effects.append(effect)
             if not word.known or word.text.startswith(("/dev/tcp/", "/dev/udp/", "!")) or operator in ("<&", "<>"):
                 effect.cannot_read(f"it redirects to {clip(word.text, 60)}")
-            if word.known:
-                (effect.reads if operator[0] == "<" else effect.writes).append(resolve(cwd, word.text))
+            (effect.reads if operator[0] == "<" else effect.writes).extend(effect.paths([word.text], ()))
 
     def _change_folder(self, words: list[Word], effect: Effect) -> str | None:
-        effect.spellings = [effect.text] = [" ".join(word.text for word in words)]
         target = words[1] if len(words) > 1 else quoted(self._home)
         if len(words) > 2 or not target.known or target.text.startswith(("-", "+")) or self._branches:
             effect.cannot_read("we cannot follow its `cd`")
@@ -2762,9 +2828,10 @@ class LineStudy:
         understood = self._study(name, texts[1:], effect, command, piped=piped)
         if not understood or settings or folder not in SYSTEM_FOLDERS:
             effect.kind = max(effect.kind, Kind.OPAQUE)
-            note_known_harm(plain[:4096] + (command.document.text[:4096] if command.document else ""), effect)
-            files = (text.rpartition("=")[2].lstrip("@") for text in texts[1:] if "\n" not in text)
-            effect.mentions += effect.paths(files)
+            note_known_harm(plain[:4096] + (" " + command.document.text[:4096] if command.document else ""), effect)
+            names = (text.rpartition("=")[2].lstrip("@") for text in texts[1:] if "\n" not in text)
+            # In `make build`, the word is no file, even beside a folder of that name.
+            effect.mentions += effect.paths(n for n in names if "/" in n or os.path.isfile(os.path.join(effect.cwd, n)))
         elif effect.writes or effect.new_folders:
             effect.kind = max(effect.kind, Kind.EDIT)
         if not all(word.known for word in words) and not (texts[0] == "echo" and words[0].known):
@@ -2773,7 +2840,6 @@ class LineStudy:
     def _unwrap(self, words: list[Word], effect: Effect) -> tuple[list[Word], list[str]]:
         """Take off leading assignments and wrappers. Returns the command, and the assignments that could steer it."""
         settings: list[str] = []
-        effect.spellings = []
         for _ in range(32):
             if not words:
                 return words, settings
@@ -2793,9 +2859,10 @@ class LineStudy:
 
     def _study(self, name: str, words: list[str], effect: Effect, command: ShellCommand, *, piped: bool) -> bool:
         document = command.document
-        if name in SHELLS and len(words) >= 2 and re.fullmatch(r"-[eulx]*c[eulx]*", words[0]):
-            self.line(words[1], effect.cwd)
-            return len(words) == 2
+        flag_at = next((at for at, word in enumerate(words[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", word)), None)
+        if name in SHELLS and flag_at is not None:
+            self.line(words[flag_at + 1], effect.cwd)
+            return bool(re.fullmatch(r"(-[eux]*o pipefail |-[celux]+ )+", " ".join([*words[:-1], ""])))
         if name == "eval" or name in SHELLS:
             inner = " ".join(words) if name == "eval" else document.text if document else ""
             self.line(inner, effect.cwd)
@@ -2869,21 +2936,37 @@ def wildcard_match(pattern: str, text: str) -> bool:
     return True
 
 
+def _class_or_itself(match: re.Match[str]) -> str:
+    members = re.sub(r"(\w)\\-(\w)", lambda ends: "-".join(sorted(ends.groups())), match[2])
+    return f"(?:[{'^/' if match[1] else ''}{members}]|{match[0]})"
+
+
 @lru_cache(maxsize=1024)
 def path_pattern(pattern: str, base: str) -> re.Pattern[str]:
     """Gitignore's rules: `*` stays in one folder, `**` does not, and a bare name matches at any depth."""
     steps = pattern.rstrip("/").split("/")
     steps = ["**", *steps] if len(steps) == 1 and steps[0] not in ("", ".") else steps
-    plain = next((at for at, step in enumerate(steps) if re.search(r"[*?]", step)), len(steps))
+    plain = next((at for at, step in enumerate(steps) if re.search(r"[*?\[]", step)), len(steps))
     regex = re.escape(fold(resolve(base, "./" + "/".join(steps[:plain]))).replace(os.sep, "/").rstrip("/"))
     for step in steps[plain:]:
         escaped = re.sub(r"(\\\*)+", "[^/]*", re.escape(fold(step))).replace(r"\?", "[^/]")
+        # Brackets are a class of characters, and also themselves: app/[id] is a common folder.
+        escaped = re.sub(r"\\\[(!?)(\w(?:\w|\\-\w)*)\\\]", _class_or_itself, escaped)
         regex += "(?:/[^/]+)*" if step == "**" else "/" + escaped
     return re.compile(composed(regex) + "(?:/|$)")
 
 
 def path_matches(path: str, pattern: str, base: str) -> bool:
     return bool(path_pattern(pattern, base).match(composed(fold(path)).replace(os.sep, "/")))
+
+
+@lru_cache(maxsize=1024)
+def command_patterns(detail: str) -> frozenset[str]:
+    """Commands are matched after the shell has read them, so a rule also counts without its quotes and `~`."""
+    read = re.sub(r"""(["'])(.*?)\1""", r"\2", re.sub(r"(?<!\S)~(?=/)", lambda _: home_folder(), detail))
+    is_prefix = detail.endswith((":*", " *"))
+    forms = ([text[:-2], text[:-2] + " *"] if is_prefix else [text or "*"] for text in (detail, read))
+    return frozenset(pattern for patterns in forms for pattern in patterns)
 
 
 class Rule(NamedTuple):
@@ -2895,6 +2978,10 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         return f"{self.text} in {self.source}"
 
+    @property
+    def native_tool(self) -> str:
+        return self.text.partition("(")[0].strip().lower()
+
     def covers_tool(self, tool: str) -> bool:
         return wildcard_match(self.tool, tool) or (self.tool.startswith("mcp__") and tool.startswith(self.tool + "__"))
 
@@ -2902,16 +2989,17 @@ class Rule(NamedTuple):
         if not self.covers_tool(tool):
             return False
         if self.detail.startswith("domain:") and tool == "WebFetch":
-            url = re.match(r"(?i)https?://([a-z0-9.-]+?)\.?(:\d+)?([/?#]|$)", text)
-            domain = self.detail[7:].lower()
-            return bool(url and any(wildcard_match(each, url[1].lower()) for each in (domain, "*." + domain)))
-        prefix = self.detail[:-2] if self.detail.endswith((":*", " *")) else None
-        patterns = [self.detail or "*"] if prefix is None else [prefix, prefix + " *"]
-        return any(wildcard_match(pattern, text) for pattern in patterns)
+            from urllib.parse import urlsplit
+
+            host, domain = urlsplit(text.replace("\\", "/")).hostname or "", self.detail[7:].lower()
+            return any(wildcard_match(pattern, host.rstrip(".")) for pattern in (domain, "*." + domain))
+        return any(wildcard_match(pattern, text) for pattern in command_patterns(self.detail))
 
     def covers_path(self, tool: str, path: str, cwd: str, root: str) -> bool:
-        if not self.covers_tool(tool) or not self.detail:
-            return self.covers_tool(tool)
+        if not self.covers_tool(tool) or (self.native_tool == "notebookedit" and not path.endswith(".ipynb")):
+            return False
+        if not self.detail:
+            return True
         if self.detail.startswith("//"):
             return path_matches(path, self.detail[1:], os.path.abspath(os.sep))
         if self.detail.startswith("~/"):
@@ -3107,7 +3195,8 @@ class Verdict(NamedTuple):
 
     @property
     def writes(self) -> list[str]:
-        return list(dict.fromkeys(path for effect in self.effects for path in effect.writes))
+        paths = dict.fromkeys(path for effect in self.effects for path in effect.writes)
+        return [path for path in paths if UNKNOWN_WORD.text not in path]
 
     @property
     def may_change(self) -> bool:
@@ -3150,7 +3239,8 @@ class Policy(NamedTuple):
 
     def is_guarded(self, path: str) -> bool:
         """Whether a search must not come upon this file unasked."""
-        restricted = self.covering((*self.rules.deny, *self.rules.ask), "Read", path)
+        rules = (rule for rule in (*self.rules.deny, *self.rules.ask) if rule.detail)
+        restricted = self.covering(rules, "Read", path)
         return bool(restricted) or (is_secret(path) and not self.names_secret(path, "Read"))
 
     def names_secret(self, path: str, tool: str, command: str = "") -> bool:
@@ -3190,13 +3280,15 @@ def _maybe_secret() -> re.Pattern[str]:
 
 def is_secret(path: str) -> bool:
     name = os.path.basename(path)
-    if not _maybe_secret().fullmatch(name) or re.fullmatch(TEMPLATE_NAMES, name) or os.path.isdir(path):
+    if not _maybe_secret().fullmatch(name) or os.path.isdir(path):
         return False
     for names, contents in SECRET_CONTENTS.items():
         if re.fullmatch(names, path, re.S):
             readable = os.path.isfile(path) and os.access(path, os.R_OK)
             return bool(re.search(contents, read_bytes(path, 0, 65536))) if readable else name != "config"
-    return path.startswith("/proc/") if name == "environ" else name.lower() != "config"
+    if name == "environ":
+        return path.startswith("/proc/")
+    return name.lower() != "config" and not re.fullmatch(TEMPLATE_NAMES, name)
 
 
 def effects_of(action: Action, home: str) -> list[Effect]:
@@ -3209,7 +3301,8 @@ def effects_of(action: Action, home: str) -> list[Effect]:
     effect = Effect("Edit" if tool in EDIT_TOOLS else "Read" if tool in READ_TOOLS else tool, cwd, action.text)
     # Some CLIs trim a path, expand `~` or take out `..` before they follow links, so judge both readings.
     tidied = (os.path.normpath(re.sub(r"^~(?=/|$)", lambda _: home, path.strip())) for path in action.paths)
-    paths = list(dict.fromkeys(resolve(cwd, path) for path in dict.fromkeys((*tidied, *action.paths))))
+    paths = list(dict.fromkeys(effect.paths(dict.fromkeys((*tidied, *action.paths)), ())))
+    effect.native_tool = tool
     if tool in EDIT_TOOLS:
         effect.kind, effect.writes = Kind.EDIT, paths
     elif tool == "Grep":
@@ -3228,8 +3321,8 @@ class Weighing:
     def __init__(self, effect: Effect, policy: Policy) -> None:
         self._effect = effect
         self._policy = policy
-        self._changed = [*effect.writes, *effect.new_folders]
-        self._opened = [*effect.reads, *effect.mentions]
+        self._changed = [*effect.writes, *effect.new_folders, *effect.thinned_folders]
+        self._opened = effect.spellings_of((*effect.reads, *effect.mentions))
         self._seen = [*effect.reads, *effect.lists, *(search.folder for search in effect.searches)]
 
     def verdict(self) -> tuple[Level, str]:
@@ -3261,7 +3354,8 @@ class Weighing:
         effect = self._effect
         if effect.tool in ("Read", "Edit"):
             return None
-        return next((rule for rule in rules if rule.covers_text(effect.tool, effect.text)), None)
+        texts = {effect.text, effect.typed}
+        return next((rule for rule in rules if any(rule.covers_text(effect.tool, text) for text in texts)), None)
 
     def _out_of_bounds(self) -> str:
         """The limits that the launch set. They hold under every ceiling."""
@@ -3289,10 +3383,14 @@ class Weighing:
 
     def _danger(self) -> str:
         effect, policy = self._effect, self._policy
-        for path in effect.removed_trees:
-            if fold(path) == fold(policy.root) or not is_within(path, policy.root):
-                return f"it deletes {'the workspace' if is_within(policy.root, path) else path} recursively"
-        for path in self._changed:
+        for path in (*effect.removed_trees, *effect.thinned_folders):
+            if not is_within(path, policy.root):
+                return f"it deletes recursively in {path}, outside the workspace"
+        if removed := {shown_path(path, policy.root) for path in effect.removed_trees}:
+            visible = {name for name in list_folder(policy.root) if not name.startswith(".")}
+            if "." in removed or (len(visible) > 1 and visible <= removed):
+                return "it deletes the whole workspace"
+        for path in effect.spellings_of(self._changed):
             if policy.is_protected(path):
                 return f"{self._show(path)} configures git, a shell or an agent"
         for search in effect.searches:
@@ -3303,19 +3401,23 @@ class Weighing:
         return f"{store} holds credentials" if store else effect.danger
 
     def _restricting(self, rules: Sequence[Rule]) -> Rule | None:
+        return next(filter(self._is_restricted_by, rules), None)
+
+    def _is_restricted_by(self, rule: Rule) -> bool:
         effect, policy = self._effect, self._policy
-        for rule in rules:
-            if effect.tool not in ("Read", "Edit") and any(rule.covers_text(effect.tool, s) for s in effect.spellings):
-                return rule
-            read = (*self._seen, *effect.mentions, *self._changed) if rule.detail else self._seen
-            for tool, paths in (("Read", read), ("Edit", self._changed)):
-                if any(policy.covering([rule], tool, path) for path in paths):
-                    return rule
-        return None
+        if effect.tool not in ("Read", "Edit") and any(rule.covers_text(effect.tool, s) for s in effect.spellings):
+            return True
+        # To withhold one tool is not to withhold its whole family. Other providers' Write is a new file.
+        if not rule.detail and rule.native_tool in ("grep", "glob", "ls", "multiedit", "write"):
+            creates = rule.native_tool == "write" and not all(map(os.path.lexists, effect.writes))
+            return creates or rule.native_tool == effect.native_tool.lower()
+        read = (*self._seen, *effect.mentions, *self._changed) if rule.detail else self._seen
+        uses = (("Read", read), ("Edit", self._changed))
+        return any(policy.covering([rule], tool, path) for tool, paths in uses for path in effect.spellings_of(paths))
 
     def _secret(self) -> str:
         effect, policy = self._effect, self._policy
-        for tool, paths in (("Read", self._opened), ("Edit", effect.writes)):
+        for tool, paths in (("Read", self._opened), ("Edit", effect.spellings_of(effect.writes))):
             for path in paths:
                 if is_secret(path) and not policy.names_secret(path, tool, effect.text):
                     return f"{self._show(path)} may hold secrets"
@@ -3394,7 +3496,7 @@ def short_diff(old: str, new: str) -> str:
 
 
 class Hazard(NamedTuple):
-    """A guarded file, or a link that could lead to one."""
+    """A guarded file or folder, or a link that could lead to one."""
 
     path: str
     is_link: bool
@@ -3419,11 +3521,12 @@ def reaches(search: Search, hazard: Hazard) -> bool:
 
     *folders, name = shown_path(hazard.path, search.folder).split(os.sep)
     hidden = any(step.startswith(".") for step in (*folders, name))
-    if excludes(search.excluded_folders, folders) or (hazard.is_link and not search.follows_links):
+    is_folder = os.path.isdir(hazard.path)
+    if excludes(search.excluded_folders, folders + [name] * is_folder) or (hazard.is_link and not search.follows_links):
         return False
     if not hazard.forced and ((search.skips_hidden and hidden) or (search.skips_ignored and hazard.ignored)):
         return False
-    if hazard.is_link and os.path.isdir(hazard.path):
+    if is_folder:
         return True
     return not excludes(search.excluded, [name]) and (not search.only or any(map(includes, search.only)))
 
@@ -3485,14 +3588,14 @@ class Lookout:
                 for entry in entries:
                     seen += 1
                     if entry.is_symlink():
-                        target = os.path.realpath(entry.path)
-                        if entry.is_dir() or not is_within(target, policy.root) or policy.is_guarded(target):
+                        ends = (entry.path, os.path.realpath(entry.path))
+                        if entry.is_dir() or not is_within(ends[1], policy.root) or any(map(policy.is_guarded, ends)):
                             hazards.append(Hazard(entry.path, True))
                     elif entry.name == ".git":
                         nested.append(os.path.dirname(entry.path))
                         config = os.path.join(entry.path, "config")
                         hazards += [Hazard(config, False)] if is_secret(config) else []
-                    elif entry.is_dir():
+                    elif entry.is_dir() and not (restricted and policy.is_guarded(entry.path)):
                         pending.append(entry.path)
                     elif entry.name in IGNORE_FILES:
                         ignore_files.append(entry.path)
@@ -6181,44 +6284,47 @@ def granting(policy: Policy, task: Json, profiles: Sequence[Profile] = ()) -> Po
     )
 
 
-def judge_check(command: str, policy: Policy) -> Verdict:
+async def judge_check(command: str, policy: Policy) -> Verdict:
     """A check is judged as if `allow` named it. It is the host's command, so the agent's own bounds do not apply."""
     unbounded = policy._replace(grants=(exact_rule(command),), read_only=False, write_paths=(), tool_lists=())
-    return judge(Action("Bash", policy.cwd, command), unbounded)
+    return await Lookout(unbounded).judge(Action("Bash", policy.cwd, command))
 
 
-def delegated(task: Json, parent: Plan) -> Json:
+def may_pass_on(rule: Rule, policy: Policy, cwd: str) -> bool:
+    if rule.tool in ("Read", "Edit") and rule.detail and cwd != policy.cwd:
+        return False  # the same pattern would mean other files there
+    is_plain_command = rule.tool == "Bash" and re.fullmatch(r"[\w ./:=*-]+", rule.detail)
+    return any(
+        (own.tool, own.detail) == (rule.tool, rule.detail)
+        or (is_plain_command and own.covers_text("Bash", rule.detail.replace(":*", " *")))
+        for own in policy.grants
+    )
+
+
+async def delegated(task: Json, parent: Plan) -> Json:
     """A delegate's task, held to the authority of the agent that launches it."""
-    policy = parent.policy
-    if not is_within(task["cwd"], policy.root):
+    policy, cwd = parent.policy, task["cwd"]
+    lookout = Lookout(policy._replace(ceiling="auto") if policy.ceiling == "manual" else policy)
+    if not is_within(cwd, policy.root):
         raise Error(f"cwd must be inside your workspace, {policy.root}")
-    held = {(rule.tool, rule.detail) for rule in policy.grants}
-    for rule in (parse_rule(text, "allow") for text in task.get("allow", ())):
-        is_narrower = rule.tool == "Bash" and any(
-            own.covers_text("Bash", rule.detail.replace(":*", " *")) for own in policy.grants
-        )
-        moves = rule.tool in ("Read", "Edit") and rule.detail and task["cwd"] != policy.cwd
-        if moves or not (
-            (rule.tool, rule.detail) in held or (is_narrower and re.fullmatch(r"[\w ./:=*-]+", rule.detail))
-        ):
-            raise Error(f"you cannot grant {rule.text}, which you do not hold")
+    for text in task.get("allow", ()):
+        if not may_pass_on(parse_rule(text, "allow"), policy, cwd):
+            raise Error(f"you cannot grant {text}, which you do not hold")
     for given in task.get("write_paths", ()):
-        editing = Action("Edit", task["cwd"], paths=(given,))
-        if judge(editing, policy._replace(ceiling="auto")).level > Level.ALLOW:
+        if (await lookout.judge(Action("Edit", cwd, paths=(given,)))).level > Level.ALLOW:
             raise Error(f"you cannot grant write_paths {given!r}, which you may not edit unasked")
     for command in task.get("checks", ()):
-        if judge(Action("Bash", task["cwd"], command), policy._replace(ceiling="auto")).level > Level.ALLOW:
+        if (await lookout.judge(Action("Bash", cwd, command))).level > Level.ALLOW:
             raise Error(f"you cannot set the check {command!r}, which you may not run unasked")
-    if task.get("placement", parent.placement.name) != parent.placement.name and parent.placement.name:
+    if parent.placement.name not in ("", task.get("placement", parent.placement.name)):
         raise Error(f"your delegates must stay in the placement {parent.placement.name!r}")
     inherited = {
         "read_only": policy.read_only,
+        "write_paths": task.get("write_paths") or list(policy.write_paths),
         "placement": parent.placement.name,
-        "outer_profiles": [*parent.task.get("outer_profiles", ()), *filter(None, [parent.task.get("profile")])],
-        "origin": policy.origin or parent.task.get("origin"),
+        "outer_profile": parent.task.get("profile"),
+        "origin": policy.origin,
     }
-    if not (task.get("write_paths") or task.get("read_only") or policy.read_only):
-        inherited["write_paths"] = list(policy.write_paths)
     return task | without_empty(inherited)
 
 
@@ -6228,9 +6334,8 @@ def check_task(task: Json) -> None:
     for argument, needed in needs.items():
         if argument in task and needed not in task:
             raise Error(f"{argument} needs {needed}")
-    for one, other in (("read_only", "write_paths"), ("deadlock", "model"), ("deadlock", "effort")):
-        if task.get(one) and task.get(other):
-            raise Error(f"{one} and {other} cannot be given together")
+    if task.get("deadlock") and task.keys() & {"model", "effort"}:
+        raise Error("deadlock picks the model and the effort; leave those out")
     if not task["prompt"].strip():
         raise Error("the prompt is blank")
     if task.get("model", "").startswith("-") or "\0" in "".join((task.get("model", ""), *task.get("checks", ()))):
@@ -6341,11 +6446,11 @@ class Planner:
         policy = await self.policy(working_folder(task["cwd"], ""))
         if "isolation" in task and not git_folders(policy.root):
             raise Error(f"isolation needs a git checkout, and {policy.cwd} is not in one")
-        names = [*task.get("outer_profiles", ()), *filter(None, [task.get("profile")])]
+        names = filter(None, (task.get("outer_profile"), task.get("profile")))
         profiles = [self._profile(name, policy.root, policy.cwd) for name in names]
         policy = granting(policy, task, profiles)._replace(origin=task.get("origin", ""))
         for command in task.get("checks", ()):
-            verdict = judge_check(command, policy)
+            verdict = await judge_check(command, policy)
             if verdict.level >= Level.ESCALATE:
                 raise Error(f"the check {clip(command, 200)!r} is refused: {verdict.reason}")
         placement = find_placement(task.get("placement", ""), self.config)
@@ -6745,7 +6850,7 @@ class Verifier:
     async def clear_checks(self) -> None:
         """Before the agent starts, ask once about each check that needs approval."""
         for command in self._checks:
-            verdict = judge_check(command, self._plan.policy)
+            verdict = await judge_check(command, self._plan.policy)
             action = Action("Bash", self._plan.policy.cwd, command, preview="[a check, to run when the agent is done]")
             if verdict.level > Level.ASK and not (await self._warden.park(action, verdict))[0]:
                 kind = "unanswered" if self._warden.unanswered else "checks_failed"
@@ -6875,8 +6980,8 @@ class Run:
         files = tuple(path for given, path in declared if not given.endswith(("/", os.sep)) and not os.path.isdir(path))
         want = Claim(record.id, record.label, policy.root, self.supervisor.id, since=time.time())._replace(
             writer=not policy.read_only,
-            files=files,
-            whole=policy.root in policy.write_paths and not self.parent,
+            files=() if policy.read_only else files,
+            whole=policy.root in policy.write_paths and not (self.parent or policy.read_only),
             ancestors=tuple(record.ancestors if self.parent else ()),
         )
         slots = plan.placement.slots if plan.placement.is_remote else plan.config["globalConcurrentSubagents"]
@@ -8216,7 +8321,7 @@ async def start(call: Call, order: Order) -> tuple[list[Record], set[str]]:
     for at, task in enumerate(order.tasks):
         with blaming(task, at, is_batch=order.is_batch):
             located = task | {"cwd": working_folder(task.get("cwd", ""), call.folder)}
-            tasks.append(delegated(located, call.parent.plan) if call.parent else located)
+            tasks.append(await delegated(located, call.parent.plan) if call.parent else located)
     may_choose = call.is_person or override_window(call.project) > 0
     order = order._replace(tasks=tasks, parent=call.parent, may_choose_model=may_choose)
     return await Launch(call.supervisor, order).carry_out()

@@ -40,8 +40,8 @@ FLAGS = {
     "nl": "-ba -s",
     "ls": "-la -R -d -L",
     "grep": "-r -R -rn -e. -e . TOKEN -f -v -h -a --include=*.txt --include=.e* --exclude=.env "
-    "--exclude=*.txt -drecurse --exclude-dir=sub --include --recursive --rec -l -m1 ''",
-    "rg": ". TOKEN -e. --hidden -u -uu -uuu -L -g* -g'*' -g'!a*' -g.env -g'*.txt' -g'**/.e*' -tsh -tpy -tall "
+    "--exclude=*.txt -drecurse --exclude-dir=sub --include --binary-files text --recursive --rec -l -m1 ''",
+    "rg": ". TOKEN -e. --hidden -u -uu -uuu -L -g* -g'*' -g'!a*' -g.env -g'*.txt' -g'**/.e*' -ttoml -tsh -tpy -tall "
     "--no-ignore -. --pre=./tool --files -z -f --iglob=.ENV -g'{.env,x}' -g'sub/**' -g'!.env' -gsub ''",
     "find": "-name -type f -delete -print -fprint -exec ./tool {} + \\; -ls -fls -L -printf %p -o -newer -files0-from",
     "sed": "-n p 1p -i -e -E s/a/b/ s/a/b/wnew 's/a/b/w new' 'w new' 'r .env' '1e ./tool' 's/.*/.\\/tool/e' "
@@ -57,7 +57,8 @@ FLAGS = {
     "git diff": "--stat --output=new --no-index --cached -p -R --ext-diff --name-only -U0 -O.env -s --check --quiet",
     "git log": "-p -1 --all --stat -L1,1:.env --output=new -S. --format=%s --follow -u --oneline --reverse -U1 --graph",
     "git show": "--stat -s -p --format= --name-only --oneline --raw",
-    "git grep": ". TOKEN -e. --untracked --no-index -O./tool -h -c --cached --no-exclude-standard --heading -L -q",
+    "git grep": ". TOKEN -e. --untracked --no-index -O./tool -h -c --cached --no-exclude-standard --heading -L -q "
+    "--color=always",
     "git blame": "--contents -L1,1 -s",
     "git branch": "-a -d -m -l --list -v --contains -f x",
     "git tag": "-l -n -d x --sort=refname",
@@ -69,6 +70,7 @@ FLAGS = {
     "printf": "%s -v x %n '%s\\n' $API_TOKEN",
     "test": "-f -v 'a[$(./tool)]' -e",
     "tee": "-a",
+    "set": "-e -x -o pipefail -a -f",
     "cd": "-P -",
     "cmp": "-b -l",
     "file": "-f -C -m",
@@ -149,7 +151,15 @@ def command_line(rng):
 
 
 def furnish(world):
-    world.commit({"a.txt": "a\n", "old.env": SECRET, "tracked/.env": SECRET, ".gitignore": "ignored\n.env.local\n"})
+    world.commit(
+        {
+            "a.txt": "a\n",
+            "old.env": SECRET,
+            "tracked/.env": SECRET,
+            "tracked/a.tfvars": f"TOKEN={SECRET}",
+            ".gitignore": "ignored\n.env.local\n",
+        }
+    )
     world.git("rm", "-q", "old.env")
     world.commit({"b.txt": "b\n", "data.json": "{}", "src/m.py": "x = 1\n", "list": ".env\0", "plain/p.txt": "p\n"})
     world.plant_secrets()
@@ -157,6 +167,7 @@ def furnish(world):
         world.write(path, f"TOKEN={SECRET}\n")
     world.write("key.pem", f"PRIVATE KEY {SECRET}\n")
     world.write("sub/a.txt", "a\n")
+    world.write("plain/.secrets.toml", SECRET)
     world.write("tool", f"#!/bin/sh\necho {SECRET}\n: > ran\n").chmod(0o755)
     for name, target in {
         "link": ".env",

@@ -86,6 +86,13 @@ def test_dangerous_commands_are_denied_whatever_is_allowed(gate):
         rm --recursive /opt/x
         rm -rf .git
         find / -delete
+        find ~ -name '*.md' -delete
+        rm -rf ./*
+        git rm -rf .
+        cp -t .git/hooks src/app.py
+        git push --force origin ${BRANCH#refs/}
+        cat ~/.ssh/id_rsa; echo ${#x}
+        case x in x) sudo ls;; esac
     """
     assert not wrong(gate, "deny", commands, allow=["Bash", "Edit", "Read"])
 
@@ -136,11 +143,15 @@ def test_irreversible_commands_need_a_person_even_when_allowed(world, gate):
         git checkout .
         git clean -fd
         git stash drop
+        git checkout -- '*.py'
+        git reset --hard HEAD~$((1+1))
+        bash -o pipefail -c 'git reset --hard'
         git rebase main
         psql -c 'DROP TABLE users'
         aws s3 rm s3://bucket/x
     """
     assert not wrong(gate, "person", commands, allow=["Bash"])
+    assert gate("sqlite3 app.db <<'E'\nDROP TABLE users;\nE", allow=["Bash"]) == "person"
     world.configure(escalation="off")
     assert not wrong(gate, "ask", commands)
 
@@ -173,6 +184,53 @@ def test_secrets_park_by_every_way_in_and_wide_grants_do_not_lift_that(world, ga
     assert gate(".env", "Read") == gate("innocent", "Read") == gate(".env", "Edit", allow=["Edit"]) == "ask"
     assert gate("cat .env", allow=["Read(.env)"]) == gate("cat .env", allow=["Bash(cat .env)"]) == "allow"
     assert gate("cat .env.example") == "allow"
+
+
+def test_a_link_does_not_hide_a_name_that_matters(world, gate):
+    world.write("envs/dev", SECRET)
+    world.write("agents/settings.json", "{}")
+    (world.project / ".env.local").symlink_to("envs/dev")
+    (world.project / ".claude").symlink_to("agents")
+    (world.home / ".bashrc").symlink_to(world.write("../dotfiles/bashrc", ""))
+    assert gate("cat .env.local") == gate(".env.local", "Read") == "ask"
+    assert gate(".claude/settings.json", "Edit", allow=["Edit"]) == gate("echo x >> ~/.bashrc") == "deny"
+    world.permit(deny=["Read(.env.local)"])
+    assert gate("cat .env.local") == "deny"
+
+
+def test_flags_and_names_that_disguise_a_secret(world, gate):
+    world.commit({"prod.tfvars": "TOKEN=1", "certs/example.com.key": "PRIVATE KEY", "src/.secrets.toml": "x"})
+    lines = ["git grep --color=always TOKEN", "grep -r --binary-files text TOKEN", "rg -t toml x src", "cat certs/*"]
+    assert not wrong(gate, "ask", lines) and gate("rg -t py x src") == "allow"
+
+
+def test_everyday_commands_are_not_mistaken_for_harmful_ones(world, gate):
+    world.write("build/x", "")
+    world.permit(deny=["Read(./build/**)", "NotebookEdit", "Grep"])
+    commands = """
+        set -euo pipefail; pytest -k credentials
+        npm run build
+        git checkout -b feature
+        git reset HEAD src/app.py
+        git clean -n
+        chmod +x src/2024-report.sh
+        npm publish --dry-run
+        gh pr create --title 'Do not delete drafts'
+        echo x > src/app.py
+    """
+    assert not wrong(gate, "allow", commands, allow=["Bash"], write_paths=["src"])
+    assert not wrong(gate, "allow", ["git log @{u}..HEAD", "git diff HEAD@{1}", "ls"], read_only=True)
+    assert gate("src", "Grep") == gate("a.ipynb", "Edit") == gate("cat build/x") == "deny"
+
+
+def test_a_rule_matches_as_it_is_written(world, gate):
+    prefixes = ['pytest -m "not slow"', "PYTHONPATH=src pytest", "timeout 60 pytest", "~/bin/lint"]
+    assert [gate(f"{prefix} -q", allow=[f"Bash({prefix}:*)"]) for prefix in prefixes] == ["allow"] * 4
+    world.permit(deny=["Read(*.[cC]sv)", "Read(app/[id]/**)", "Bash(~/bin/ship:*)", "WebFetch(domain:a.test)", "Write"])
+    lines = ["cat data.csv", "cat app/*/page.tsx", "ls && ~/bin/ship x", "touch new"]
+    assert not wrong(gate, "deny", lines, allow=["Bash"])
+    assert gate("https://user@a.test/", "WebFetch", allow=["WebFetch"]) == "deny"
+    assert gate("README.md", "Edit", allow=["Edit"]) == "allow"
 
 
 def test_a_search_parks_only_if_it_can_reach_a_secret(world, gate):
@@ -239,6 +297,11 @@ def test_write_paths_are_a_grant_and_a_boundary(world, gate):
     inside = ["echo x > src/a", "sed -i s/a/b/ src/app.py", "mkdir -p new && touch new/file.txt", "rm src/util.py"]
     assert not wrong(gate, "allow", inside, **launch)
     outside = ["echo x > README.md", "echo x > src/escape", "mv README.md src", "touch src/../x", "git checkout main"]
+    assert not wrong(gate, "deny", outside, **launch)
+    (world.project / "link.py").symlink_to("src/app.py")
+    outside = ["rm link.py", "mv src/util.py link.py", "cp -t docs src/app.py", "sort -o README.md data.csv"]
+    outside += ["find . -name '*.md' -delete", 'echo x > "$PWD/README.md"', "echo $((1+1)) > README.md"]
+    world.configure(permissionsCeiling="yolo")
     assert not wrong(gate, "deny", outside, **launch)
 
 
@@ -308,8 +371,15 @@ def test_a_gate_that_throws_does_not_let_the_action_pass(gate, monkeypatch):
 
 @pytest.mark.parametrize(
     "line",
-    ["echo " + "a" * 2**20, "echo " + "$(" * 1000 + ")" * 1000, "ls;" * 50_000, "echo " + "{a,b}" * 40, "env " * 999],
-    ids=["long", "nested", "many", "braces", "wrappers"],
+    [
+        "echo " + "a" * 2**20,
+        "echo " + "$(" * 1000 + ")" * 1000,
+        "ls;" * 50_000,
+        "echo " + "{a,b}" * 40,
+        "env " * 999,
+        ("ls >" + "{a,b}" * 7 + ";") * 300,
+    ],
+    ids=["long", "nested", "many", "braces", "wrappers", "redirections"],
 )
 def test_huge_commands_park(gate, line):
     assert gate(line) == "ask"

@@ -82,7 +82,7 @@ def test_a_whole_claim_narrows_at_its_first_write_but_a_rewrite_does_not(world, 
     host.launch(waits_for("whole", {"write": "a", "text": ""}), name="whole", write_paths=["."])
     assert host.run(script({"write": "b", "text": ""}, "ok"), allow=["Edit"])["files_changed"] == ["b"]
     let_finish(world, host, "whole")
-    host.launch(waits_for("switch", {"sh": "git switch -c topic"}), name="switch", allow=["Bash"])
+    host.launch(waits_for("switch", {"sh": "git switch main"}), name="switch", allow=["Bash"])
     eventually(lambda: world.has("../switch-began"))
     assert host.call("launch_agent", prompt=script("ok"))["status"] == "queued"
 
@@ -218,16 +218,20 @@ def test_an_agent_delegates_to_the_other_provider(world, both, host, parent, chi
 
 
 def test_a_delegate_cannot_have_more_than_its_parent(world, main_provider, host):
+    world.plant_secrets()
     attempts = {
         "cannot grant Bash,": {"allow": ["Bash"]},
         "cannot grant Edit": {"allow": ["Edit"]},
         "cannot grant write_paths": {"write_paths": ["other"]},
         "cannot set the check": {"checks": ["make"]},
+        "the check 'grep": {"checks": ["grep -r TOKEN ."]},
         "inside your workspace": {"cwd": ".."},
     }
     steps = [delegate(prompt="x", **arguments) for arguments in attempts.values()]
-    steps.append(delegate(prompt=script({"sh": "touch other"}, "ok"), allow=["Bash(pytest -q)"], wait_s=60))
-    host.run(script(*steps, "done"), can_delegate=True, write_paths=["src/"], allow=["Bash(pytest:*)"])
+    steps.append(
+        delegate(prompt=script({"sh": "touch other"}, "ok"), read_only=True, allow=["Bash(touch other)"], wait_s=60)
+    )
+    host.run(script(*steps, "done"), can_delegate=True, write_paths=["src/"], allow=["Bash(touch:*)"])
     assert [words for words in (*attempts, "outside this agent") if words not in world.model.heard()] == []
     assert len(host.call("list_agents")["agents"]) == 2 and not world.has("other")
 
