@@ -156,6 +156,12 @@ def one_line(text: str, limit: int) -> str:
     return clip(" ".join(text[: limit * 4].split()), limit)
 
 
+def last_lines(output: str, limit: int) -> str:
+    """The end of what a program printed, without its colours."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", output).strip()
+    return text if len(text) <= limit else text[-limit:].partition("\n")[2] or text[-limit:]
+
+
 def printable(text: str) -> str:
     """Spell out the characters that could steer a terminal or reorder what it shows."""
     return re.sub(
@@ -182,7 +188,9 @@ def composed(text: str) -> str:
 
 def abridged(names: Sequence[str], limit: int) -> list[str]:
     shown = [clip(name, 160) for name in names[:limit]]
-    return shown if len(names) <= limit else [*shown, f"… {len(names) - limit} more"]
+    while len(json.dumps(shown)) > 8_000:
+        shown.pop()
+    return shown if len(shown) == len(names) else [*shown, f"… {len(names) - len(shown)} more"]
 
 
 def without_empty(fields: Json) -> Json:
@@ -361,14 +369,15 @@ class JsoncEditor:
             return
         parent = self._root.descend(path[:-1])[0]
         start = len(self.text[: node.start].rstrip(" \t").removesuffix("\n").removesuffix("\r"))
-        if self.text[node.end :].lstrip(" \t,")[:1] not in "\r\n" and "//" in self.text[:start].rpartition("\n")[2]:
+        follows_comment = "//" in self.text[:start].rpartition("\n")[2]
+        if follows_comment and self.text[node.end :].lstrip(" \t,")[:1] not in "\r\n":
             start = node.start  # what follows would join a line comment
         cuts = [(start, node.end, "")]
         if node.comma >= 0:
             cuts.append((node.comma, node.comma + 1, ""))
         elif len(parent.children) > 1:
             cuts.append((parent.children[-2].comma, parent.children[-2].comma + 1, ""))
-        elif re.fullmatch(r"\r?\n[ \t]*", self.text[node.end : parent.end - 1]):
+        elif not follows_comment and re.fullmatch(r"\r?\n[ \t]*", self.text[node.end : parent.end - 1]):
             cuts = [(start, parent.end - 1, "")]
         self._splice(*cuts)
 
@@ -1181,6 +1190,7 @@ OLD_CONFIG_FILE = "global-concurrency.jsonc"
 RULESET_FILE = "advanced-ruleset.py"
 MINIMUM_CAP = 10
 PROVIDER_NAMES = ("claude", "codex", "gemini", "opencode")
+TIERS = ("small", "medium", "large", "top")
 EFFORTS = ("low", "medium", "high", "xhigh", "max", "ultracode")
 CATEGORIES = (
     *("coding", "debugging", "mechanical", "quality_review", "security_review", "architecture", "agentic_execution"),
@@ -1188,7 +1198,10 @@ CATEGORIES = (
     *("molecular_biology", "ml_accelerator_design", "fallback_default"),
 )
 
-_ROW = closed_object({"provider": one_of(*PROVIDER_NAMES), "tier": STRING, "effort": one_of(*EFFORTS)}, "provider")
+_ROW = closed_object(
+    {"provider": one_of(*PROVIDER_NAMES), "tier": one_of(*TIERS), "model": STRING, "effort": one_of(*EFFORTS)},
+    "provider",
+)
 _BRANCH = closed_object({category: {"type": "array", "items": _ROW, "minItems": 1} for category in CATEGORIES})
 _HOSTS = {"type": "array", "items": {"type": "string", "pattern": r"^[^-\s]\S*$"}}
 _PLACEMENT = {"kind": one_of("ssh", "command"), "hosts": _HOSTS, "exclude": _HOSTS, "slots": COUNT}
@@ -1406,6 +1419,10 @@ class Task(Future[T]):
         """Raise the error inside the coroutine, where it is waiting."""
         self._interruption = error
         loop.soon(partial(self._step, self._steps))
+
+    def spare(self) -> None:
+        """Withdraw an interruption that has not been raised yet."""
+        self._interruption = None
 
     def _step(self, number: int) -> None:
         if self.done or number != self._steps:
@@ -3635,7 +3652,6 @@ async def _mark_ignored(hazards: list[Hazard], top: str, nested: list[str], igno
 # ==== Routing =========================================================================================================
 # A category gives ranked routes. A route names a tier, which becomes a model only against a CLI's own list.
 
-TIERS = ("small", "medium", "large", "top")
 TIER_WORDS = {
     "claude": dict(zip(TIERS, ("haiku", "sonnet", "opus", "fable"))),
     "codex": dict(zip(TIERS, ("-luna", "-sol", "-astra", "-astra"))),
@@ -3684,7 +3700,8 @@ class Route(NamedTuple):
 
 def table_routes(category: str, branch: str, config: Json) -> list[Route]:
     if rows := config["routing"].get(branch, {}).get(category):
-        return [Route(row["provider"], row.get("tier", "medium"), row.get("effort", "medium")) for row in rows]
+        rows = [{"model": row.get("tier", "medium"), "effort": "medium"} | row for row in rows]
+        return [Route(row["provider"], row["model"], row["effort"]) for row in rows]
     first, tier, effort = ROUTING_TABLE[category]
     tiers = [tier, "large" if tier == "medium" else "medium"]
     if branch == "deadlock":
@@ -3760,30 +3777,36 @@ def front_matter(path: str) -> tuple[dict[str, str], str]:
     return fields, parts[2].strip()
 
 
+def profile_in(path: str) -> Profile:
+    if is_secret(os.path.realpath(path)):
+        raise Error(f"{path} is a link to a secret file")
+    fields, body = front_matter(path)
+
+    def rules(key: str) -> tuple[Rule, ...] | None:
+        names = re.findall(r"[\w*][\w*-]*(?:\([^)]*\))?", fields.get(key, ""))
+        means_all = names in (["*"], ["null"], ["All", "tools"]) or not fields.get(key, "").strip("~")
+        return None if means_all else tuple(parse_rule(name, path, foreign=True) for name in names)
+
+    model = fields.get("model", "").lower()
+    model = "" if model in ("inherit", "default", "null", "~") else model
+    families = TIER_WORDS["claude"].values()
+    if model and not any(family in model for family in families) and not re.match(r"gpt-|gemini-", model):
+        raise Error(f"{path}: the model {model!r} is not known{suggestion(model, families)}")
+    return Profile(body, model, rules("tools"), rules("disallowedtools") or ())
+
+
 def load_profile(name: str, root: str, cwd: str) -> Profile:
     folders = [*(os.path.join(each, ".claude") for each in reversed(folders_down_to(cwd, root))), claude_home()]
     trees = (tree for folder in folders for tree in os.walk(os.path.join(folder, "agents")))
-    paths = [os.path.join(top, file) for top, _, files in trees for file in sorted(files) if file.endswith(".md")]
-    names = []
-    for path in paths:
-        stem = os.path.basename(path).removesuffix(".md")
-        if stem != name and name not in to_text(read_bytes(path, 0, 65536)):
-            names.append(stem)
-            continue
-        fields, body = front_matter(path)
-        if name in (stem, fields.get("name")):
-            if is_secret(os.path.realpath(path)):
-                raise Error(f"{path} is a link to a secret file")
-            listed = {
-                key: tuple(
-                    parse_rule(tool, path, foreign=True) for tool in re.findall(r"\w[\w*-]*(?:\([^)]*\))?", text)
-                )
-                for key, text in fields.items()
-                if key in ("tools", "disallowedtools") and text not in ("", "*")
-            }
-            model = "" if fields.get("model", "").lower() == "inherit" else fields.get("model", "").lower()
-            return Profile(body, model, listed.get("tools"), listed.get("disallowedtools", ()))
-    raise Error(f"no profile {name!r} in .claude/agents or ~/.claude/agents{suggestion(name, names)}")
+    paths = (os.path.join(top, file) for top, _, files in trees for file in sorted(files) if file.endswith(".md"))
+    known: list[str] = []
+    for path in filter(os.path.isfile, paths):  # only the one that is wanted is parsed, so no other can spoil it
+        stated = re.search(r"""(?i)[\r\n]name\s*:\s*["']?([^\r\n#"']*)""", to_text(read_bytes(path, 0, 65536)))
+        names = [os.path.basename(path).removesuffix(".md"), *([stated[1].strip()] if stated else [])]
+        if name in names:
+            return profile_in(path)
+        known += names
+    raise Error(f"no profile {name!r} in .claude/agents or ~/.claude/agents{suggestion(name, known)}")
 
 
 # ==== The ruleset =====================================================================================================
@@ -3886,7 +3909,7 @@ class Ruleset:
         if outcome.status is None:
             raise Error(f"{self._path} gave no answer in {RULESET_TIMEOUT_S:g} s")
         if outcome.status:
-            raise Error(f"{self._path} failed with status {outcome.status}: {outcome.stderr[-400:]}")
+            raise Error(f"{self._path} failed with status {outcome.status}: {last_lines(outcome.stderr, 400)}")
         try:
             answer = json.loads(outcome.stdout)
         except (ValueError, RecursionError):
@@ -4148,6 +4171,7 @@ class Record:
         self.total_cost = 0.0
         self.ancestors: list[str] = []
         self.depends_on: list[str] = []
+        self.messages: list[str] = []  # sent to it, and not yet known to have been taken up
         self.rivals: list[str] = []
         self.pick = ""
         self.remembered: list[list[str]] = []  # approvals with the scope "agent"
@@ -4192,12 +4216,19 @@ class Record:
         return self.status in LIVE
 
     @property
+    def has_unmerged_work(self) -> bool:
+        return self.worktree.get("state") in ("open", "kept") and bool(self.worktree.get("files"))
+
+    @property
     def label(self) -> str:
         return f"{self.name} ({self.id})" if self.name else self.id
 
     @property
     def answer_path(self) -> str:
-        return self.path(f"answer-{self.run}.txt")
+        return self.answer_of(self.run)
+
+    def answer_of(self, run: int) -> str:
+        return self.path(f"answer-{run}.txt")
 
     def path(self, *names: str) -> str:
         return state_path("agents", self.id, *names)
@@ -4285,7 +4316,7 @@ def route_statistics() -> list[Json]:
 
 
 async def prune_history(days: float, megabytes: float) -> int:
-    """Forget agents past the age or size limit, oldest first, but never a live one or one with a worktree."""
+    """Forget agents past the age or size limit, oldest first, but never a live one or unmerged work."""
     sized = []
     for agent_id in list_folder(state_path("agents")):
         await breathe()
@@ -4300,7 +4331,8 @@ async def prune_history(days: float, megabytes: float) -> int:
         await breathe()
         with locked(state_path("lock")):
             record = Record.load(agent_id)
-            if not (record and record.owner) and not os.path.exists(config_path("worktrees", agent_id)):
+            is_needed = record and (record.owner or record.has_unmerged_work)
+            if not is_needed and not os.path.exists(config_path("worktrees", agent_id)):
                 remove_folder(state_path("agents", agent_id))
                 removed.add(agent_id)
                 excess -= size
@@ -4564,6 +4596,8 @@ class ClaudeDriver(Driver):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._folders: dict[str, str] = {}  # of each tool call, which only the hook is told
+        self._unanswered: set[str] = set()
+        self._last_said = 0
         self._reset_at = 0.0
         self._api_error = ""
         self._cost: float | None = None
@@ -4635,6 +4669,7 @@ class ClaudeDriver(Driver):
     def say(self, text: str, *, interrupt: bool = False) -> None:
         uuid = "-".join(map(random_hex, (4, 2, 2, 2, 6)))
         self.unheard[uuid] = text
+        self._unanswered.add(uuid)
         self.follow(self._say(uuid, interrupt))
 
     def _say(self, uuid: str, interrupt: bool) -> Flow:
@@ -4665,6 +4700,8 @@ class ClaudeDriver(Driver):
         elif kind == "control_cancel_request":
             self._requests.pop(message["request_id"], None)
             self.events.append(Withdrawn(message["request_id"]))
+        elif kind == "command_lifecycle" and message.get("state") == "started":
+            self.unheard.pop(message["command_uuid"], None)
         elif kind == "assistant":
             self._on_assistant(message)
         elif kind == "rate_limit_event" and message["rate_limit_info"].get("status") == "rejected":
@@ -4686,6 +4723,7 @@ class ClaudeDriver(Driver):
             self.events.append(Spent(*self._counted[request]))
         for block in () if self._api_error else message["message"]["content"]:
             if block.get("type") == "text" and block["text"]:
+                self._last_said = hash(block["text"])
                 self.events.append(Said(block["text"]))
 
     @staticmethod
@@ -4698,10 +4736,11 @@ class ClaudeDriver(Driver):
         counted, self._counted = self._counted.values(), {}
         inputs, outputs = inputs - sum(each[0] for each in counted), outputs - sum(each[1] for each in counted)
         self.events.append(Spent(max(0, inputs), max(0, outputs), self._new_cost(result)))
-        for uuid in result.get("user_message_uuids", list(self.unheard)):
+        for uuid in result.get("user_message_uuids", list(self._unanswered)):
             self.unheard.pop(uuid, None)
+            self._unanswered.discard(uuid)
         subtype = result.get("subtype", "")
-        if self.unheard and str(result.get("terminal_reason")).startswith("aborted"):
+        if self._unanswered and str(result.get("terminal_reason")).startswith("aborted"):
             return
         if result.get("is_error") or subtype != "success":
             text = result.get("result") or "; ".join(result.get("errors", ())) or subtype
@@ -4711,9 +4750,11 @@ class ClaudeDriver(Driver):
             cause = f"{text} ({self._api_error})" if self._api_error else text
             self.events.append(TurnEnded(Failure(kind, text) if kind else failure_from(cause, self._reset_at)))
             return
-        if text := compact(result["structured_output"]) if "structured_output" in result else result.get("result"):
+        text = compact(result["structured_output"]) if "structured_output" in result else result.get("result")
+        if text and hash(text) != self._last_said:  # mostly it only repeats the last message
             self.events.append(Said(text))
-        self.events.append(Answered() if self.unheard else TurnEnded())
+        self._last_said = 0
+        self.events.append(Answered() if self._unanswered else TurnEnded())
 
     def _new_cost(self, result: Json) -> float:
         """The total runs on across turns, and across a resume unless the CLI was killed."""
@@ -4836,7 +4877,8 @@ class CodexDriver(Driver):
         self._is_open = False
         self._is_new = not session.resume
         self._is_interrupting = False
-        self._starting = 0
+        self._is_starting = False
+        self._queued: set[str] = set()  # the unheard messages that Codex holds; an interrupt makes it drop them
         self._turn = ""
         self._last_turn = ""
         self._changes: dict[str, list[Json]] = {}
@@ -4931,14 +4973,16 @@ class CodexDriver(Driver):
         self._flush()
 
     def _flush(self) -> None:
-        if self._is_open and self.unheard and not self._is_interrupting and not self._starting:
-            self.follow(self._start_turn(dict(self.unheard)))
+        keys = [key for key in self.unheard if key not in self._queued]
+        if keys and self._is_open and not (self._is_interrupting or self._is_starting):
+            self.follow(self._start_turn(keys))
 
-    def _start_turn(self, messages: dict[str, str]) -> Flow:
+    def _start_turn(self, keys: list[str]) -> Flow:
         """On a busy thread this joins the running turn."""
-        texts = list(messages.values())
         if self._is_new:
-            texts[0], self._is_new = self._with_instructions(texts[0]), False
+            self.unheard[keys[0]], self._is_new = self._with_instructions(self.unheard[keys[0]]), False
+        texts = [self.unheard[key] for key in keys]
+        self._queued.update(keys)
         schema = self.session.schema if _is_strict(self.session.schema) else None
         # Inside our sandbox its own would add nothing, and cannot always start.
         profile = ":danger-full-access" if self.session.is_confined and self.session.network else NAME
@@ -4948,18 +4992,17 @@ class CodexDriver(Driver):
             "effort": self._route.effort,
             "outputSchema": schema,
         }
-        self._starting += 1
+        self._is_starting = True
         reply = yield "turn/start", without_empty({**turn, "input": [{"type": "text", "text": text} for text in texts]})
-        self._starting -= 1
-        for key in messages:
-            del self.unheard[key]
+        self._is_starting = False
         if reply["turn"]["id"] != self._last_turn:
             self._turn = reply["turn"]["id"]
         self._carry_on()
 
     def _carry_on(self) -> None:
         self._flush()
-        if not (self._turn or self._starting or self.unheard):
+        if not (self._turn or self._is_starting):
+            self.unheard.clear()
             self.events.append(TurnEnded())
 
     def _stop_turn(self) -> Flow:
@@ -5023,7 +5066,10 @@ class CodexDriver(Driver):
         self._retries = 0
         self._changes.pop(item["id"], None)
         has_acted = item["type"] in ("commandExecution", "fileChange") and item.get("status") == "completed"
-        if item["type"] == "agentMessage" and item["text"]:
+        if item["type"] == "userMessage":
+            for text in (part.get("text") for part in item["content"]):
+                self.unheard.pop(next((key for key, sent in self.unheard.items() if sent == text), ""), None)
+        elif item["type"] == "agentMessage" and item["text"]:
             self.events.append(Said(item["text"]))
         elif has_acted and item["id"] not in self._asked_items:
             what = one_line(item.get("command", "an edit"), 100)
@@ -5035,7 +5081,9 @@ class CodexDriver(Driver):
         if turn["status"] != "completed" and not was_interrupting:
             self.events.append(TurnEnded(self._failure(turn.get("error") or {"message": f"the turn {turn['status']}"})))
             return
-        if turn["status"] == "completed" and (self.unheard or self._starting):
+        if turn["status"] != "completed":
+            self._queued.clear()
+        elif self._is_starting or self.unheard.keys() - self._queued:
             self.events.append(Answered())
         self._carry_on()
 
@@ -5588,10 +5636,6 @@ def find_cli(provider: str) -> list[str]:
     return argv
 
 
-def not_installed() -> str:
-    return f"not installed (looked on PATH and in {', '.join(USUAL_PROGRAM_FOLDERS)})"
-
-
 class Link:
     def __init__(self, driver: type[Driver], program: Program, *, shared: bool) -> None:
         self.conversations: dict[str, Conversation] = {}  # by tag, and by session id
@@ -5653,8 +5697,7 @@ class Link:
     def _on_exit(self) -> None:
         self.is_usable = False
         status = self.child.exited.result()
-        cause = f"the CLI exited with status {status}: {str(self._stderr)[-400:]}"
-        cause = re.sub(r"\x1b\[[\d;]*m", "", cause)
+        cause = f"the CLI exited with status {status}: {last_lines(str(self._stderr), 400)}"
         for conversation in self._everyone():
             conversation.fail(Failure("not_installed" if status == 127 else "crashed", cause.rstrip(": ")))
             conversation.closed.resolve(None)
@@ -5765,7 +5808,7 @@ class Providers:
         if not link or not link.is_usable:
             command = [name] if remote else find_cli(name)
             if not command:
-                raise Failure("not_installed", not_installed())
+                raise Failure("not_installed", "not installed")
             for file, text in driver.files().items():
                 write_file(os.path.join(session.scratch, file), text.encode(), mode=0o700)
             argv = [*command, *driver.arguments()]
@@ -5909,6 +5952,9 @@ async def exclusively(root: str, work: Callable[[], Awaitable[T]]) -> T:
         os.close(descriptor)
 
 
+Step = Sequence[str]  # one agent's work: the tree before it, and the tree after
+
+
 class Change(NamedTuple):
     letter: str  # git's: A, D, M or T
     path: str
@@ -5921,6 +5967,7 @@ class Snapshot:
     def __init__(self, folder: str, git_folder: str, scratch: str) -> None:
         self._index = os.path.join(scratch, f"index-{random_hex(4)}")
         self._original = os.path.join(git_folder, "index")
+        self.left_out: list[str] = []  # repositories inside it
         self._place = {"GIT_DIR": git_folder, "GIT_WORK_TREE": folder}
         self.git = Git(folder, "core.autocrlf=false", GIT_INDEX_FILE=self._index, **self._place)
 
@@ -5939,16 +5986,22 @@ class Snapshot:
         git = self.git
         flags = Task(git("ls-files", "-v", "-z"))
         converts = Task(Git(git.folder, **self._place).attempt("config", "core.autocrlf"))
-        await git("add", "--all")
+        await self._add_all()
         # These make the index say "unchanged" of a file whose bytes differ, so look at every file afresh.
         if re.search(r"(^|\0)[a-zS]", await flags) or (await converts).stdout.strip() not in (b"", b"false"):
             tree = await git("write-tree")
             remove_file(self._index)
             await git("read-tree", tree)
-            await git("add", "--all")
+            await self._add_all()
         if leave_out:
             await git("update-index", "--force-remove", "-z", "--stdin", stdin=join_names(leave_out))
         return await git("write-tree")
+
+    async def _add_all(self) -> None:
+        if (await self.git.attempt("add", "--all")).status != 0:  # git refuses a repository that has no commit
+            others = split_names(await self.git("ls-files", "-z", "--others", "--exclude-standard"))
+            self.left_out = [name for name in others if name.endswith("/")]
+            await self.git("add", "--all", "--", ".", *(f":(exclude,literal){name}" for name in self.left_out))
 
     async def commit(self, tree: str, *parents: str) -> str:
         flags = [word for parent in parents for word in ("-p", parent)]
@@ -5960,19 +6013,60 @@ class Snapshot:
         )
         return [Change(head[-1], path, "160000" in head[:15]) for head, path in zip(fields[::2], fields[1::2])]
 
-    async def combine(self, tree: str, work: Json) -> tuple[str, list[str]]:
-        """Merge an agent's work into a tree, three ways. Returns the new tree and the files that conflict."""
-        ours = await self.commit(tree, work["base"])
-        outcome = await self.git.attempt("merge-tree", "--write-tree", "--name-only", "-z", ours, work["result"])
+    async def combine(self, tree: str, step: Step) -> tuple[str, list[str]]:
+        """Merge a step into a tree, three ways. Returns the new tree, and the files left as they were in conflict."""
+        base = await self.commit(step[0])
+        sides = [await self.commit(side, base) for side in (tree, step[1])]
+        outcome = await self.git.attempt("merge-tree", "--write-tree", "--name-only", "-z", *sides)
         if outcome.status not in (0, 1) or not outcome.stdout:
             raise Error(f"git merge-tree failed (it needs git 2.38 or later): {one_line(outcome.stderr, 200)}")
         merged, *conflicts = split_names(outcome.stdout.partition(b"\0\0")[0])
-        conflicts = [re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts]
-        return merged, list(dict.fromkeys(conflicts)) or (["(a renamed folder)"] if outcome.status else [])
+        if not conflicts:
+            return (tree, ["(a renamed folder)"]) if outcome.status else (merged, [])
+        with self._another() as mended:
+            await mended.git("read-tree", merged)
+            names = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            await mended.git("--literal-pathspecs", "reset", "-q", *names, tree, stdin=join_names(conflicts))
+            merged = await mended.git("write-tree")
+        return merged, list(dict.fromkeys(re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts))
+
+    async def replay(self, tree: str, patch: str) -> str | None:
+        """The tree with a patch applied, if it applies."""
+        with self._another() as patched:
+            await patched.git("read-tree", tree)
+            outcome = await patched.git.attempt("apply", "--cached", "--whitespace=nowarn", patch)
+            return None if outcome.status else await patched.git("write-tree")
+
+    async def write_out(self, tree: str, names: Sequence[str], folder: str) -> None:
+        """Put some of a tree's files in a folder, with the line endings that they have in the working tree."""
+        with self._another() as other:
+            await other.git("read-tree", tree)
+            await other.git("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=join_names(names))
+        with_crlf = [name for name in names if b"\r\n" in self._start_of(name)]
+        for at in range(0, len(with_crlf), 200):
+            listing = await self.git("--literal-pathspecs", "ls-files", "--eol", "-z", "--", *with_crlf[at : at + 200])
+            for name in re.findall(r"i/lf +w/crlf [^\t]*\t([^\0]+)", listing):  # `text=auto` took them out
+                path = os.path.join(folder, name)
+                if not os.path.islink(path):
+                    write_file(path, re.sub(rb"\r?\n", b"\r\n", read_bytes(path)), mode=os.stat(path).st_mode & 0o777)
+
+    def _start_of(self, name: str) -> bytes:
+        path = os.path.join(self.git.folder, name)
+        return read_bytes(path, 0, 65536) if os.path.isfile(path) else b""
+
+    def _another(self) -> Snapshot:
+        return Snapshot(self.git.folder, self._place["GIT_DIR"], os.path.dirname(self._index))
 
 
 class Worktree:
-    """An agent's own checkout. What is known of it lives in the agent's record, under `worktree`."""
+    """An agent's own checkout. Its facts live in the agent's record:
+
+    state       "open" on disk; "kept" as a patch alone; "merged", "discarded", or "removed" with no work in it
+    base        the user's tree when it was made
+    contains    by agent, in order: the steps of its dependencies, which lead from `base` to `start`
+    tree        as last captured; `files`, `lines` and `repositories` describe the way there from `base`
+    conflicts   the files that stopped the last merge
+    """
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -6014,65 +6108,78 @@ class Worktree:
 
     async def prepare(self, dependencies: Sequence[Record]) -> str:
         """Get ready for a run. Returns what the agent must be told."""
-        record, conflicts = self._record, self.facts.get("conflicts")
-        if self.is_open and not conflicts and os.path.isdir(self.path):
-            await self.clear_litter()
+        if self.is_open and not self.facts.get("conflicts") and os.path.isdir(self.path):
             return ""
-        note = "Your worktree has been remade from the project as it is today." if record.session else ""
-        if self.facts.get("files") and self.facts["state"] != "merged" and os.path.exists(self.patch_path):
-            kept = record.path(f"diff-{record.run - 1}.patch")
-            replace_file(self.patch_path, kept)
-            note += f" It does not hold your earlier changes{', which conflicted' if conflicts else ''}. They were:\n"
-            note += clip(to_text(read_bytes(kept, 0, 60_001)), 60_000)
-        remove_file(self.patch_path)
-        await self._make([other for other in dependencies if Worktree(other).is_open])
-        record.save()
-        return note
-
-    async def _make(self, dependencies: Sequence[Record]) -> None:
-        """Start from what the user sees, plus the unmerged work of the dependencies."""
-        await self.remove("making")
+        await self.refresh()
+        has_work = self._record.has_unmerged_work
+        await self.remove("kept" if has_work else "removed")
         with self._of_user() as user:
             asked = Task(user.git.attempt("rev-parse", "HEAD", "HEAD^{tree}"))
-            today = start = await user.take()
+            base = await user.take()
+            steps = {} if has_work else unmerged_steps(dependencies)
+            start = await self._with_dependencies(user, base, steps)
+            tree, conflicts = await self._onto(user, base) if has_work else (start, [])
             head, head_tree = (await asked).stdout.decode().split() if (await asked).status == 0 else ("", "")
-            base = head if head_tree == today else await user.commit(today, *filter(None, [head]))
-            for other in dependencies:
-                start, conflicts = await user.combine(start, await self._restated(user, other, dependencies))
-                if conflicts:
-                    raise Failure("conflict", f"the work of {other.label} clashes in {', '.join(conflicts[:10])}")
-            first = base if start == today else await user.commit(start, base)
-            make_folder(os.path.dirname(self.path))
-            add = partial(Git(self.origin), "worktree", "add", "--detach", "--no-checkout", self.path, first)
-            await exclusively(self.origin, add)
-            await Git(self.path, "core.autocrlf=false")("read-tree", "--reset", "-u", first)
-            included = await self._copy_included(user.git)
-        if self._submodules():
-            self._record.warn("submodule folders are empty in the worktree, and changes in them are not merged")
+            for snapshot in dict.fromkeys((base, start)):  # as commits, so that the agent's `git diff` starts clean
+                head = head if snapshot == head_tree else await user.commit(snapshot, *filter(None, [head]))
+            await self._check_out(head, tree)
+            await self._copy_included(user.git)
+        note = "Your worktree has been remade from the project as it is today." if self._record.session else ""
+        note += self._set_aside(conflicts) if conflicts else ""
+        remove_file(self.patch_path)
         self.facts.clear()
-        self.facts.update(state="open", git=git_folders(self.path)[0], base=base, result=first, first=first)
-        self.facts["tree"] = start
-        self.facts.update(included=included, contains={other.id: other.worktree["tree"] for other in dependencies})
-        for other in dependencies:
-            self.facts["contains"] |= other.worktree["contains"]
+        self.facts.update(
+            state="open", git=git_folders(self.path)[0], base=base, start=start, tree=tree, contains=steps
+        )
+        self._record.save()
+        return note
 
     @staticmethod
-    async def _restated(user: Snapshot, other: Record, dependencies: Sequence[Record]) -> Json:
-        """In a diamond both sides hold the work of the top, perhaps changed; count that work only once."""
-        earlier = dependencies[: dependencies.index(other)]
-        seen = {agent for record in earlier for agent in (record.id, *record.worktree["contains"])}
-        work = other.worktree
-        if not work["contains"] or not seen.issuperset(work["contains"]):
-            return work
-        return {"base": work["first"], "result": await user.commit(work["tree"], work["first"])}
+    async def _with_dependencies(user: Snapshot, tree: str, steps: Mapping[str, Step]) -> str:
+        for agent_id, step in steps.items():
+            tree, conflicts = await user.combine(tree, step)
+            if conflicts:
+                raise Failure("conflict", f"the work of {agent_id} clashes in {', '.join(conflicts[:10])}")
+        return tree
 
-    async def _copy_included(self, git: Git) -> list[str]:
-        """Bring the ignored files that `.worktreeinclude` names. Returns those that could show up in a diff."""
+    async def _onto(self, user: Snapshot, tree: str) -> tuple[str, list[str]]:
+        """The work merged into a tree, less the files that conflict; and those."""
+        facts, conflicts = self.facts, []
+        if (await user.git.attempt("rev-list", "--objects", "--quiet", facts["base"], facts["tree"])).status != 0:
+            patched = await user.replay(tree, self.patch_path)  # git has since collected what nothing referred to
+            return (patched, []) if patched else (tree, facts["files"])
+        steps = unmerged_steps([self._record])
+        # A dependency that was merged by itself must not be counted again, nor must what undid it be missed.
+        for step in steps.values() if len(steps) <= len(facts["contains"]) else [(facts["base"], facts["tree"])]:
+            tree, more = await user.combine(tree, step)
+            conflicts += more
+        return tree, conflicts
+
+    async def _check_out(self, head: str, tree: str) -> None:
+        make_folder(os.path.dirname(self.path))
+        add = partial(Git(self.origin), "worktree", "add", "--detach", "--no-checkout", self.path, head)
+        await exclusively(self.origin, add)
+        await Git(self.path, "core.autocrlf=false")("read-tree", "--reset", "-u", tree)
+        if self._submodules():
+            self._record.warn("submodule folders are empty in the worktree, and changes in them are not merged")
+
+    def _set_aside(self, conflicts: Sequence[str]) -> str:
+        kept = self._record.path(f"diff-{self._record.run - 1}.patch")
+        replace_file(self.patch_path, kept)
+        self._record.warn(f"its work in {len(conflicts)} conflicting file(s) must be redone; the old patch is {kept}")
+        parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(kept)))
+        wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in conflicts)]
+        patch = clip("".join(wanted or parts), 60_000)
+        return f" It holds your changes, except in {', '.join(conflicts)}, which conflicted. Redo these:\n{patch}"
+
+    async def _copy_included(self, git: Git) -> None:
+        """Bring the ignored files that `.worktreeinclude` names, and list them, to keep them out of the diff."""
         import shutil
 
         patterns = read_text(os.path.join(self.origin, ".worktreeinclude"))
+        remove_file(self._record.path("included"))
         if not patterns.strip():
-            return []
+            return
         write_file(self._record.path("include"), to_bytes("\n".join(patterns.splitlines())))
         listing = await git("ls-files", "-z", "--others", "--ignored", "--exclude-from", self._record.path("include"))
         names = [name for name in split_names(listing) if not name.endswith("/")]
@@ -6082,23 +6189,25 @@ class Worktree:
             os.makedirs(os.path.dirname(target), exist_ok=True)
             shutil.copy2(os.path.join(self.origin, name), target, follow_symlinks=False)
         write_file(self._record.path("included"), join_names(names))
-        return sorted({name.partition("/")[0] for name in names})[:20]
+
+    async def _look(self, agent: Snapshot) -> str:
+        return await agent.take(split_names(read_bytes(self._record.path("included"))))
 
     async def capture(self) -> None:
-        """Record the agent's work as a commit and as a patch, whether or not it committed any itself."""
-        await self.clear_litter()
+        """Record the agent's work as a tree and as a patch, whether or not it committed any itself."""
         facts = self.facts
+        if facts.pop("is_being_checked", False):  # what is there now may be the user's, so it is not undone
+            self._record.warn("its server ended during the checks, so the diff may hold what they left")
         with self._of_agent() as agent:
-            tree = await agent.take(split_names(read_bytes(self._record.path("included"))) if facts["included"] else ())
+            tree = await self._look(agent)
             compare = ("diff-tree", "-r", "-M", "-l0", "--no-ext-diff", "--no-textconv", facts["base"], tree)
             await agent.git(*compare, "-p", "--binary", "--full-index", f"--output={self.patch_path}.new")
             replace_file(self.patch_path + ".new", self.patch_path)
             counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await agent.git(*compare, "--numstat"))
             changes = await agent.changes(facts["base"], tree)
-            facts.update(tree=tree, result=await agent.commit(tree, facts["base"]))
-        facts["lines"] = sum(int(added) + int(removed) for added, removed in counts)
-        facts["files"] = [change.path for change in changes]
-        facts["repositories"] = [change.path for change in changes if change.is_repository]
+        facts.update(tree=tree, lines=sum(int(added) + int(removed) for added, removed in counts))
+        facts["files"] = [change.path for change in changes] + agent.left_out
+        facts["repositories"] = [change.path for change in changes if change.is_repository] + agent.left_out
 
     async def refresh(self) -> None:
         """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
@@ -6118,24 +6227,29 @@ class Worktree:
             found.insert(0, f"the diff has {self.facts['lines']} lines; max_diff_lines is {task['max_diff_lines']}")
         return found[:10]
 
-    async def clear_litter(self) -> None:
-        """Undo what the checks did to the tree."""
-        if self.facts.get("littered"):
+    @asynccontextmanager
+    async def undoing_litter(self) -> AsyncIterator[None]:
+        """Afterwards, put the tree back as it was captured."""
+        self.facts["is_being_checked"] = True
+        self._record.save()
+        try:
+            yield
+        finally:
             with self._of_agent() as agent:
-                await agent.take(split_names(read_bytes(self._record.path("included"))))
-                await agent.git("read-tree", "--reset", "-u", self.facts["result"])
-            self.facts["littered"] = False
+                await self._look(agent)
+                await agent.git("read-tree", "--reset", "-u", self.facts["tree"])
+            del self.facts["is_being_checked"]
 
     async def merge(self, claim: Callable[[list[str]], Awaitable[object]]) -> tuple[list[str], list[str]]:
         """Put the work in the user's working tree. Returns the files that changed, or else those that conflict."""
+        if nested := self.facts["repositories"]:
+            raise Error(f"{nested[0]} is a git repository of its own, which cannot be merged; see {self.path}")
         with self._of_user() as user:
             today = await user.take()
-            merged, conflicts = await user.combine(today, self.facts)
+            merged, conflicts = await self._onto(user, today)
             if conflicts:
                 return [], conflicts
             changes = await user.changes(today, merged)
-            if nested := [change.path for change in changes if change.is_repository]:
-                raise Error(f"{nested[0]} is a git repository of its own, which cannot be merged; see {self.path}")
             await claim([os.path.join(self.origin, change.path) for change in changes])
             staging = os.path.join(git_folders(self.origin)[0], f"{NAME}-merge-{self._record.id}")
             remove_folder(staging)
@@ -6149,12 +6263,9 @@ class Worktree:
 
     async def _stage(self, user: Snapshot, merged: str, changes: list[Change], folder: str) -> list[str]:
         """Write the new files aside. Returns those that may not be put in place after all."""
-        with self._of_user() as new:
-            await new.git("read-tree", merged)
-            wanted = join_names(change.path for change in changes if change.letter != "D")
-            await new.git("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=wanted)
+        await user.write_out(merged, [change.path for change in changes if change.letter != "D"], folder)
         edited_since = set(split_names(await user.git("diff", "--name-only", "--no-ext-diff", "-z")))
-        leaving = {os.path.join(self.origin, change.path) for change in changes if change.letter == "D"}
+        leaving = {fold(os.path.join(self.origin, change.path)) for change in changes if change.letter == "D"}
 
         def is_in_the_way(change: Change) -> bool:
             """An ignored file is in no snapshot, so it could be overwritten unnoticed."""
@@ -6165,9 +6276,15 @@ class Worktree:
                 occupants += [os.path.join(top, name) for top, _, names in os.walk(path) for name in names]
             elif os.path.lexists(path):
                 occupants.append(path)
-            return change.letter == "A" and not {*map(fold, occupants)} <= {*map(fold, leaving if occupants else ())}
+            return change.letter == "A" and not leaving.issuperset(map(fold, occupants))
 
         return [change.path for change in changes if change.path in edited_since or is_in_the_way(change)]
+
+    def insist_on_vacancy(self) -> None:
+        with Ledger().open() as claims:
+            for claim in claims:
+                if claim.root == self.path:
+                    raise Error(f"{claim.label} is at work in the worktree of {self._record.label}; wait for it first")
 
     async def remove(self, state: str) -> None:
         self.facts["state"] = state
@@ -6177,6 +6294,17 @@ class Worktree:
                 remove = partial(Git(self.origin).attempt, "worktree", "remove", "--force", "--force", self.path)
                 await exclusively(self.origin, remove)
             remove_folder(os.path.dirname(self.path))
+
+
+def unmerged_steps(records: Iterable[Record]) -> dict[str, Step]:
+    """The work of these agents and of their dependencies, each once and in order, less what is merged already."""
+    steps: dict[str, Step] = {}
+    for record in (record for record in records if record.worktree.get("state") in ("open", "kept")):
+        for agent_id, step in record.worktree["contains"].items():
+            if not (other := Record.load(agent_id)) or other.worktree.get("state") != "merged":
+                steps.setdefault(agent_id, step)
+        steps.setdefault(record.id, (record.worktree["start"], record.worktree["tree"]))
+    return steps
 
 
 def _swap_in(root: str, changes: Sequence[Change], staging: str) -> None:
@@ -6516,7 +6644,8 @@ def next_route(plan: Plan, failures: Mapping[str, Failure]) -> Route:
     others = {name: why for name, why in plan.passed_over.items() if name not in SPARE_PROVIDERS}
     reasons = {name: str(failure) for name, failure in failures.items()} | ({} if "provider" in plan.task else others)
     kind = next((failure.kind for failure in failures.values() if failure.kind != "auth"), "auth")
-    raise Failure(kind, no_provider(reasons))
+    where = f"in the placement {plan.placement.name!r}: " if plan.placement.name else ""
+    raise Failure(kind, where + no_provider(reasons))
 
 
 def dependency_order(tasks: Sequence[Json]) -> list[int]:
@@ -6596,6 +6725,7 @@ class Admission:
             self._waiting.clear()
         for ticket in newcomers:
             if not ticket.granted.done:
+                ticket.may_wait = (*ticket.may_wait, "cap")  # it has been accepted, whatever fills up later
                 self._waiting.setdefault((ticket.limits, *ticket.pools), {})[ticket.want.holder] = ticket
         self._waiting = {kind: line for kind, line in self._waiting.items() if line}
         if self._waiting and any(claim.server != self.ledger.server for claim in claims):
@@ -6864,11 +6994,9 @@ class Verifier:
             await worktree.capture()
             if not self._plan.policy.read_only and (problems := worktree.problems(self._plan.task)):
                 return "The diff is not valid: " + "; ".join(problems)
-            worktree.facts["littered"] = bool(self._checks)
-            self._record.save()
-        for command in self._checks:
-            complaint = complaint or await self._check(command)
-        await worktree.clear_litter()
+        async with worktree.undoing_litter() if worktree.is_open and self._checks else AsyncExitStack():
+            for command in self._checks:
+                complaint = complaint or await self._check(command)
         return complaint
 
     async def _check(self, command: str) -> str:
@@ -6901,6 +7029,7 @@ class Verifier:
         text = to_text(read_bytes(self._record.answer_path)).strip()
         try:
             value = json.loads(text.removeprefix("```").removeprefix("json").removesuffix("```"))
+            json.dumps(value, allow_nan=False)  # Python reads NaN and 1e999, and no host would
             problem = first_problem(value, schema)
         except (ValueError, RecursionError):
             raise Failure("invalid_output", "the answer is not JSON") from None
@@ -6939,7 +7068,7 @@ def is_valid(record: Record) -> bool:
 class Run:
     """One turn of an agent, with its checks and repairs. Slot, claims and process all last exactly this long."""
 
-    def __init__(self, supervisor: Supervisor, record: Record, plan: Plan, message: str, parent: Run | None) -> None:
+    def __init__(self, supervisor: Supervisor, record: Record, plan: Plan, parent: Run | None, note: str = "") -> None:
         self.supervisor = supervisor
         self.record = record
         self.parent = parent
@@ -6956,9 +7085,9 @@ class Run:
         self.plan = plan._replace(policy=self.policy)
         self.warden = Warden(record, self.plan, supervisor.admission, self.announce)
         self._verifier = Verifier(record, self.plan, self.warden, supervisor.on_activity)
-        self._message = message
-        self._unread: list[str] = []  # sent while no turn could take them
-        self._joined: list[str] = []  # sent into the first turn, which a failover must send again
+        self._note = note  # from us, to go with the first turn
+        self._handed = 0  # how many of the record's messages the conversation has been given
+        self._taken_up: list[str] = []  # which a new conversation must be given again
         self._conversation: Conversation | None = None
         self._questions: dict[str, Task[None]] = {}
         self._answer_start = 0
@@ -7007,15 +7136,26 @@ class Run:
             self._task.interrupt(failure)
 
     def send(self, text: str, *, interrupt: bool) -> None:
-        talk = self._conversation
-        if len(self._unread) + (len(talk.driver.unheard) if talk else 0) >= MAX_UNREAD_MESSAGES:
-            raise Error(f"{self.record.label} already has {MAX_UNREAD_MESSAGES} messages to read")
-        self.record.log("message", text)
+        record, talk = self.record, self._conversation
+        if len(record.messages) >= MAX_UNREAD_MESSAGES:
+            raise Error(f"{record.label} already has {MAX_UNREAD_MESSAGES} messages to read")
+        record.messages.append(text)
+        record.log("message", text)
+        self._save()
         if talk and talk.is_in_turn:
-            self._joined.append(text)
-            talk.act(partial(talk.driver.say, marked(text), interrupt=interrupt))
-        else:
-            self._unread.append(text)
+            talk.act(partial(talk.driver.say, self._hand_over(), interrupt=interrupt))
+
+    def _hand_over(self, *before: str) -> str:
+        """The text for the agent: with every message that it has not been given yet."""
+        messages, self._handed = self.record.messages[self._handed :], len(self.record.messages)
+        return marked("\n\n".join(filter(None, (*before, *messages))))
+
+    def _note_taken_up(self, talk: Conversation) -> None:
+        if self._handed and self.record.session and not talk.driver.unheard:
+            self._taken_up += self.record.messages[: self._handed]
+            del self.record.messages[: self._handed]
+            self._handed = 0
+            self._save()
 
     def announce(self, status: Status) -> None:
         self.record.move_to(status)
@@ -7047,11 +7187,17 @@ class Run:
         self.is_closing = True
         if timer:
             timer.cancel()
+        assert self._task
+        self._task.spare()
         await self._wind_down(failure)
+        await sleep(0)  # whoever waits is answered first
+        await self._release()
 
     async def _await_dependencies(self) -> list[Record]:
+        if self.record.session:  # it has had their answers; but if its worktree is remade, that needs their work
+            return list(filter(None, map(self.supervisor.record, self.record.depends_on)))
         records = []
-        for agent_id in self.record.depends_on if not self.record.session else ():
+        for agent_id in self.record.depends_on:
             records.append(await self.supervisor.await_end(agent_id))
             if records[-1].status is not Status.FINISHED:
                 raise Failure("skipped", f"{records[-1].label}, which it depends on, ended {records[-1].status.value}")
@@ -7068,7 +7214,7 @@ class Run:
             self.announce(Status.PROCESSING)
 
     async def _work(self, dependencies: list[Record]) -> None:
-        task, notes = self.plan.task, [self._message]
+        task, notes = self.plan.task, [self._note]
         if self.worktree:
             notes.append(await self.worktree.prepare(dependencies))
             os.makedirs(self.policy.cwd, exist_ok=True)
@@ -7090,29 +7236,34 @@ class Run:
     async def _repair(self, talk: Conversation, repairs: int) -> str:
         """Verify, and go back to the agent while it has messages to read or repairs left. Returns what is wrong."""
         while True:
-            complaint = "" if self._unread else await self._verifier.verify()
-            if self._unread:
+            del self.record.messages[: self._handed]  # the turn has ended well, so it has read them
+            self._handed = 0
+            for delegate in self._delegates() if self.worktree else ():  # their edits belong in its diff
+                await delegate.ended
+            complaint = "" if self.record.messages else await self._verifier.verify()
+            if self.record.messages:
                 self._keep_answer()
-                text, self._unread = "\n\n".join(self._unread), []
+                await talk.ask(self._hand_over())
             elif complaint and repairs > 0:
-                text = f"Your work is not accepted yet. Fix this, then answer again.\n\n{complaint}"
                 repairs -= 1
                 self.record.log("repair", complaint)
+                await talk.ask(self._hand_over("Your work is not accepted yet. Fix this, and answer again.", complaint))
             else:
                 return complaint
-            await talk.ask(marked(text))
+
+    def _delegates(self) -> list[Run]:
+        return [run for run in self.supervisor.runs.values() if run.parent is self] if self.may_delegate else []
 
     async def _first_turn(self, parts: Sequence[str]) -> Conversation:
         """Try the routes in order. Only a conversation that is new, and has changed nothing, may start over."""
         text, is_new = "\n\n".join(filter(None, parts)), not self.record.session
         failures: dict[str, Failure] = {}
         route = self.plan.routes[0]
-        self.record.log("prompt", text)
+        self.record.log("prompt", "\n\n".join(filter(None, (text, *self.record.messages))))
         while True:
             try:
                 talk = await self._open(route)
-                self._joined, self._unread = self._joined + self._unread, []
-                await talk.ask(marked("\n\n".join((text, *self._joined))))
+                await talk.ask(self._hand_over(text))
                 return talk
             except Failure as failure:
                 if self.is_closing or failure.kind not in FAILOVER_KINDS:
@@ -7128,11 +7279,14 @@ class Run:
                 tried = {"provider": self.record.provider, "model": self.record.model, "kind": failure.kind}
                 self.record.failover_from.append(without_empty(tried))
                 self.record.log("failover", f"{self.record.provider}: {failure}")
+                if failure.kind in ("rate_limit", "provider"):
+                    note_outcome(self.record, runs=1, finished=0)
                 await self._start_over()
 
     async def _start_over(self) -> None:
         await self._hang_up()
         self.record.session, self.record.total_cost, self._answer_start = "", 0, 0
+        self.record.messages[:0], self._taken_up, self._handed = self._taken_up, [], 0
         remove_file(self.record.answer_path)
 
     async def _try_another_host(self, failure: Failure) -> bool:
@@ -7167,6 +7321,8 @@ class Run:
             providers.remember_models(route.provider, models)
         self.record.provider, self.record.model, self.record.effort = route = resolve_route(route, models)
         self.routed.resolve(None)
+        self.record.doing = ""
+        self.supervisor.on_activity(self.record)
         talk.act(partial(talk.driver.begin, route))
         return talk
 
@@ -7183,6 +7339,7 @@ class Run:
         if isinstance(event, (Said, Asked)) and talk.driver.session_id != record.session:
             record.session = talk.driver.session_id  # only now is there anything to resume
             self._save()
+        self._note_taken_up(talk)
         if isinstance(event, Said):
             with open(record.answer_path, "ab", opener=open_private) as answer:
                 answer.truncate(self._answer_start)
@@ -7230,10 +7387,10 @@ class Run:
     async def _wind_down(self, failure: Failure | None) -> None:
         record = self.record
         if failure:
-            unheard = "".join(self._conversation.driver.unheard.values()) if self._conversation else ""
-            lost = [*(text for text in self._joined if text in unheard), *self._unread]
-            record.undelivered = [one_line(text, 80) for text in lost]
-            delegates = [run for run in self.supervisor.runs.values() if run.parent is self] if record.session else []
+            if self._conversation:
+                self._note_taken_up(self._conversation)
+            record.undelivered, record.messages = [one_line(text, 80) for text in record.messages], []
+            delegates = self._delegates()
             for run in delegates:
                 run.abort(Failure("stopped", f"{record.label}, which launched it, ended"))
             await self._hang_up()  # it may be in the middle of a write, so it keeps its claims until it is gone
@@ -7255,8 +7412,6 @@ class Run:
         if record.status is Status.PARKED:
             record.move_to(Status.PROCESSING)
         self.announce(status)
-        await sleep(0)  # whoever waits is answered first
-        await self._release()
 
     async def _list_changes(self, *, capture: bool) -> None:
         record, worktree = self.record, self.worktree
@@ -7274,8 +7429,10 @@ class Run:
         record = self.record
         try:
             await self._hang_up()
-            if self.worktree and (not self.worktree.is_open or self.policy.read_only):
+            if self.worktree and self.policy.read_only:
                 await self.worktree.remove("removed")
+            elif self.worktree and not self.worktree.is_open:  # it was only half made
+                await self.worktree.remove(record.worktree.get("state", "removed"))
             if record.status in (Status.FINISHED, Status.ERRORED):
                 results = [check["result"] == "passed" for check in record.checks]
                 checks = {"checks_passed": int(all(results)), "checks_failed": int(not all(results))} if results else {}
@@ -7350,7 +7507,7 @@ class Supervisor:
             records = filter(None, map(self.record, reversed(self.launched)))
             record = next((record for record in records if record.name == reference), None)
         if not record:
-            raise Error(f"no agent {clip(reference, 80)!r}; list_agents shows them, and with history the past ones")
+            raise Error(f"no agent has the id {clip(reference, 80)!r}, and none in this project has that name")
         return record
 
     def next_change(self) -> Future[None]:
@@ -7445,6 +7602,7 @@ async def prune(supervisor: Supervisor, config: Json) -> Json:
         with suppress(Error):
             async with supervisor.holding(found.id) as record:
                 worktree = Worktree(record)
+                worktree.insist_on_vacancy()
                 await worktree.refresh()
                 if not worktree.is_open or not worktree.facts.get("files"):
                     await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
@@ -7491,7 +7649,7 @@ def start_housekeeping(supervisor: Supervisor, config: Json) -> None:
 # ==== Launching =======================================================================================================
 # Every task of a call is checked first. Then they all start, or none does.
 
-RESUME = "You were interrupted. Check where your work stands, and finish the task."
+INTERRUPTED = "You were interrupted. Check where your work stands, and carry on unless you are told otherwise below."
 
 
 class Order(NamedTuple):
@@ -7549,20 +7707,22 @@ def begin_runs(supervisor: Supervisor, runs: Sequence[Run], *, may_queue: bool, 
         run.start()
 
 
-async def next_run(supervisor: Supervisor, record: Record, message: str, planner: Planner, parent: Run | None) -> Run:
+async def next_run(supervisor: Supervisor, record: Record, planner: Planner, parent: Run | None) -> Run:
     """A new run of an ended agent, under today's config."""
     plan = await planner.plan(record.task())
     if not record.session:
-        return Run(supervisor, record.next_run(), await planner.route(plan, "cost"), message, parent)
+        return Run(supervisor, record.next_run(), await planner.route(plan, "cost"), parent)
+    notes = [INTERRUPTED] if record.status is Status.INTERRUPTED else []
     if record.denied and not DRIVERS[record.provider].explains_denials:
-        message += "\n\nIn your last turn these were denied:\n" + "\n".join(record.denied)
+        notes += ["In your last turn these were denied:", *record.denied]
     plan = plan._replace(routes=[Route(record.provider, record.model, record.effort)])
-    return Run(supervisor, record.next_run(), plan, message, parent)
+    return Run(supervisor, record.next_run(), plan, parent, "\n".join(notes))
 
 
 async def continue_agent(supervisor: Supervisor, agent_id: str, message: str, parent: Run | None) -> None:
     async with supervisor.holding(agent_id) as record:
-        run = await next_run(supervisor, record, message, supervisor.planner(), parent)
+        run = await next_run(supervisor, record, supervisor.planner(), parent)
+        run.record.messages.append(message)
         begin_runs(supervisor, [run], may_queue=True, write=run.record.save)
 
 
@@ -7630,8 +7790,7 @@ class Launch:
 
     async def _resume(self, at: int, record: Record) -> None:
         if record.status is Status.INTERRUPTED:
-            message = RESUME if record.session else ""
-            self._resumed[at] = await next_run(self._supervisor, record, message, self._planner, self._order.parent)
+            self._resumed[at] = await next_run(self._supervisor, record, self._planner, self._order.parent)
 
     def _commit(self) -> list[Record]:
         order, records = self._order, []
@@ -7663,7 +7822,7 @@ class Launch:
         record.name, record.owner = name, self._supervisor.id
         record.category = plan.task.get("task_category", "fallback_default")
         record.ancestors = parent.lineage if parent else []
-        return Run(self._supervisor, record, plan, "", parent)
+        return Run(self._supervisor, record, plan, parent)
 
     def _write_journals(self) -> None:
         try:
@@ -7689,13 +7848,16 @@ async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, pa
             raise Error(f"{record.label} is already {state}")
         if state not in ("open", "kept"):
             raise Error(f"{record.label} has no work in a worktree")
+        worktree.insist_on_vacancy()
         if discard:
             with suppress(Error):  # the patch is kept if it can be, but broken work can be thrown away too
                 await worktree.refresh()
             await worktree.remove("discarded")
             return {"discarded": record.id}
         await worktree.refresh()
-        for name in worktree.facts.get("files", ()):
+        if "files" not in worktree.facts:
+            raise Error(f"the worktree of {record.label} is gone, and its work was never captured")
+        for name in worktree.facts["files"]:
             if is_secret(os.path.join(worktree.path, name)):
                 raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")
         claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, supervisor.id)
@@ -7731,10 +7893,11 @@ async def _tidy_after_merge(supervisor: Supervisor, merged: Record) -> None:
         with suppress(Error):
             async with supervisor.holding(agent_id) as other:
                 worktree = Worktree(other)
+                worktree.insist_on_vacancy()
                 await worktree.refresh()
                 if worktree.is_open and agent_id not in contained:
                     await worktree.remove("kept")
-                elif worktree.is_open and worktree.facts["tree"] == contained[agent_id]:
+                elif worktree.is_open and worktree.facts["tree"] == contained[agent_id][1]:
                     await worktree.remove("merged")
 
 
@@ -7798,15 +7961,12 @@ def live_entry(record: Record) -> Json:
     )
 
 
-def end_record(record: Record, *, verbose: bool) -> Json:
+def end_record(record: Record, *, verbose: bool, budget: int = REPLY_BUDGET) -> Json:
     facts = record.worktree
-    diff = {
-        "lines": facts.get("lines"),
-        "state": "unmerged" if facts.get("state") in ("open", "kept") else facts.get("state"),
-    }
+    state = "unmerged" if record.has_unmerged_work else "empty" if facts.get("state") == "open" else facts.get("state")
     details = {
         "files_changed": abridged(record.files_changed, 20),
-        "diff": without_empty(diff) if facts and facts["state"] != "removed" else None,
+        "diff": {"lines": facts.get("lines", 0), "state": state} if state not in (None, "removed") else None,
         "usage": {key: value for key, value in record.usage.items() if value},
         "denied": record.denied,
         "checks": record.checks[-10:],
@@ -7816,10 +7976,10 @@ def end_record(record: Record, *, verbose: bool) -> Json:
         "error": record.error if record.status is not Status.STOPPED or record.pick else None,
     }
     details = without_empty(details)
-    while size_of(details) > REPLY_BUDGET // 2:  # only with text that JSON blows up; the log has it all
+    while details and size_of(details) > budget // 2:  # only with text that JSON blows up; the log has it all
         del details[max(details, key=lambda key: size_of(details[key]))]
-    room = REPLY_BUDGET - 1_000 - size_of(details)
-    text, next_offset = page(record.answer_path, 0, room if verbose or record.is_structured else 2_000)
+    room = max(100, budget - 1_000 - size_of(details))
+    text, next_offset = page(record.answer_path, 0, room if verbose or record.is_structured else min(room, 2_000))
     if record.is_structured and next_offset is None:
         return {**brief(record), "structured_output": json.loads(text), **details}
     return brief(record) | without_empty({"final_output": text, "next_offset": next_offset}) | details
@@ -7943,7 +8103,8 @@ class Waiter:
                 reply = contest_result(list(filter(None, map(self._supervisor.record, record.rivals))))
         requests = fitting(map(live_entry, parked), budget - size_of(reply))
         reply["permission_requested"] = requests
-        ends = fitting((end_record(r, verbose=self._verbose) for r in ended), budget + 1_000 - size_of(reply))
+        room = budget + 1_000 - size_of(reply)
+        ends = fitting((self._end_record(record, room) for record in ended), room)
         reply["finished"] = ends
         for record in parked[: len(requests)]:
             mark_shown(self._supervisor, record, is_reported=True)
@@ -7960,6 +8121,12 @@ class Waiter:
             )
             reply |= {"timed_out": True, "running": running, "more_running": len(live) - len(running) or None}
         return without_empty(reply)
+
+    def _end_record(self, record: Record, budget: int) -> Json:
+        """An agent that has been continued meanwhile has a newer answer, so say which run this end is of."""
+        latest = self._supervisor.record(record.id) or record
+        which = {"run": record.run} if latest.run != record.run else {}
+        return end_record(record, verbose=self._verbose, budget=budget) | which
 
     def _recap(self) -> Json:
         """Nothing is new. A host may have dropped our last reply, so name the agents that ended last."""
@@ -8354,7 +8521,7 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
 
 @tool(
     "launch_agents",
-    "Start a batch, checked whole first. Tasks queue for slots. A task gets its dependencies' answers and edits.",
+    "Start a batch; tasks queue for slots. A task gets its dependencies' answers and edits.",
     {
         "tasks": about(
             {"type": "array", "items": {"type": "object"}, "minItems": 1, "maxItems": MAX_BATCH},
@@ -8419,8 +8586,8 @@ async def wait(call: Call, arguments: Json) -> Json:
 
 @tool(
     "poll_agent",
-    "An agent's state now. With part, page through its whole answer, diff or log: pass next_offset as offset.",
-    {"agent_id": TEXT, "part": one_of("output", "diff", "log"), "offset": OFFSET, "verbose": BOOLEAN},
+    "An agent's state. With part, page through its answer, diff or log: pass next_offset as offset.",
+    {"agent_id": TEXT, "part": one_of("output", "diff", "log"), "offset": OFFSET, "run": COUNT, "verbose": BOOLEAN},
     "agent_id",
     hints=READ_ONLY,
 )
@@ -8428,13 +8595,9 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
     if part := arguments.get("part", "output" if "offset" in arguments else ""):
         offset = arguments.get("offset", 0)
-        path = (
-            await current_patch(call, record, refresh=not offset)
-            if part == "diff"
-            else record.path("log.txt")
-            if part == "log"
-            else record.answer_path
-        )
+        path = record.path("log.txt") if part == "log" else record.answer_of(arguments.get("run", record.run))
+        if part == "diff":
+            path = await current_patch(call, record, refresh=not offset)
         text, next_offset = page(path, offset, REPLY_BUDGET)
         return {"id": record.id, "status": status_word(record), "text": text} | without_empty(
             {"next_offset": next_offset}
@@ -9090,12 +9253,14 @@ class HostFile:
 
     def set_hooks(self, wanted: Mapping[str, Json]) -> None:
         """Ours keep their place, or go last: Codex knows the user's own hooks by their position."""
-        events = self.editor.get(["hooks"]) or {}
+        events = self.editor.get(["hooks"])
+        events = events if isinstance(events, dict) else {}  # anything else is refused when we add to it
         for event in dict.fromkeys((*events, *wanted)):
             groups = events[event] if isinstance(events.get(event), list) else []
             group_to_place = wanted.get(event)
-            for at, group in reversed(list(enumerate(groups))):
-                handlers = group.get("hooks", []) if isinstance(group, dict) else []
+            for at in reversed(range(len(groups))):
+                handlers = self.editor.get(["hooks", event, at, "hooks"])
+                handlers = handlers if isinstance(handlers, list) else []
                 ours = [index for index, handler in enumerate(handlers) if is_our_hook(handler)]
                 if ours and len(ours) == len(handlers):
                     self.editor.put(["hooks", event, at], group_to_place) if group_to_place else self.editor.remove(
@@ -9120,12 +9285,32 @@ class HostFile:
         return Edit(self.path, self._old, self.editor.text)
 
 
+@contextmanager
+def copy_of_codex_home(config: str, hooks: str) -> Iterator[str]:
+    """A place for Codex to edit its config, so that we can check and show the change before it is real."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix=NAME, dir=machine_folder()) as scratch:
+        copy = os.path.join(os.path.realpath(scratch), "users", "home", ".codex")
+        write_file(os.path.join(copy, "config.toml"), config.encode())
+        write_file(os.path.join(copy, "hooks.json"), (hooks or "{}").encode())
+        for name in re.findall(r"""["']([\w. /-]+)["']""", config):  # the files that it refers to
+            source, link = os.path.join(codex_home(), name), os.path.normpath(os.path.join(copy, name))
+            if os.path.isfile(source) and is_within(link, os.path.realpath(scratch)) and not os.path.exists(link):
+                write_file(link, read_bytes(source))
+        try:
+            yield copy
+        except Error as error:
+            raise Error(str(error).replace(copy, codex_home())) from None
+
+
 class Wiring:
     """The edits that put us into each host, or with `removing` take us out."""
 
     def __init__(self, *, removing: bool = False, approve_tools: bool = False, trust_hooks: bool = False) -> None:
         self.receipt: Json = {"made": {}, "approved": False} | load(state_path("setup.json"))
         self.steps_left: list[str] = []
+        self.obstacles: list[tuple[str, str]] = []  # the user's own choices that keep us from working, by subject
         self._removing = removing
         self._approve_tools = approve_tools
         self._trust_hooks = trust_hooks
@@ -9139,9 +9324,7 @@ class Wiring:
 
     def hosts(self) -> dict[str, Callable[[], Awaitable[list[Edit]]]]:
         wirers = {"claude": self._claude, "codex": self._codex, "gemini": self._gemini, "opencode": self._opencode}
-        found = {
-            name: wirer for name, wirer in wirers.items() if find_cli(name) or (self._removing and name != "codex")
-        }
+        found = {name: wirer for name, wirer in wirers.items() if self._removing or find_cli(name)}
         return found | (
             {"claude-desktop": self._desktop} if os.path.isdir(os.path.join(desktop_config_folder(), "Claude")) else {}
         )
@@ -9181,7 +9364,18 @@ class Wiring:
     async def _claude(self) -> list[Edit]:
         servers = self._file(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
         self._register(servers, "mcpServers", {"type": "stdio", **self._entry(self._moved)})
+        projects = servers.editor.get(["projects"])
+        for project in projects if isinstance(projects, dict) else ():  # an entry for one project wins over ours
+            path = ["projects", project, "mcpServers", NAME]
+            entry = servers.editor.get(path)
+            if not self._removing and isinstance(entry, dict) and re.search(r'\.js"|heretyc', compact(entry)):
+                self._old_entries.append(entry)
+                servers.editor.remove(path)
         settings, edits = self._file(claude_home(), "settings.json"), "|".join(EDIT_TOOLS)
+        if settings.editor.get(["disableAllHooks"]):
+            self.obstacles.append(
+                ("claude hooks", f"Claude Code runs no hook until you take disableAllHooks out of {settings.path}.")
+            )
         events = {"UserPromptSubmit": "", "SessionStart": "compact", "PreToolUse": f"{edits}|Agent|Task"}
         self._hook(settings, events | {"PostToolUse": edits, "PostToolUseFailure": edits, "Stop": ""}, self._tool_hook)
         rule, allowed = f"mcp__{NAME}", settings.editor.get(["permissions", "allow"]) or []
@@ -9210,15 +9404,18 @@ class Wiring:
 
     async def _opencode(self) -> list[Edit]:
         folder = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(), ".config"), "opencode")
-        config = self._file(folder, "opencode.jsonc" if "opencode.jsonc" in list_folder(folder) else "opencode.json")
+        files = [self._file(folder, name) for name in ("opencode.json", "opencode.jsonc")]
+        registered = [file for file in files if file.editor.get(["mcp", NAME])]
+        files = registered or [files[os.path.exists(files[1].path)]]
         entry = {
             "type": "local",
             "command": self._command,
             "environment": self._environment,
             "timeout": HOST_TIMEOUT_S * 1000,
         }
-        self._register(config, "mcp", entry)
-        return self._edits(config)
+        for file in files:
+            self._register(file, "mcp", entry)
+        return self._edits(*files)
 
     async def _desktop(self) -> list[Edit]:
         config = self._file(desktop_config_folder(), "Claude", "claude_desktop_config.json")
@@ -9226,52 +9423,44 @@ class Wiring:
         return self._edits(config)
 
     async def _codex(self) -> list[Edit]:
-        """Codex edits its own TOML, comments intact. It does so in a copy, so that we can show the change first."""
-        import tempfile
-
         hooks, path = self._file(codex_home(), "hooks.json"), os.path.join(codex_home(), "config.toml")
         old, old_hooks = read_text(path), hooks.editor.text
         events = {"UserPromptSubmit": "", "SessionStart": "compact", "PreToolUse": "apply_patch|.*spawn_agent"}
         self._hook(hooks, events | {"PostToolUse": "apply_patch", "Stop": ""}, self._tool_hook)
-        with tempfile.TemporaryDirectory(prefix=NAME, dir=machine_folder()) as copy:
-            for name in set(list_folder(codex_home())) - {"config.toml", "hooks.json", "auth.json"}:
-                if name.endswith((".md", ".toml", ".json")) or name == "agents":  # the config may refer to these
-                    with suppress(OSError):
-                        os.symlink(os.path.join(codex_home(), name), os.path.join(copy, name))
-            write_file(os.path.join(copy, "config.toml"), old.encode())
-            write_file(
-                os.path.join(copy, "hooks.json"),
-                ((old_hooks if self._removing else hooks.editor.text) or "{}").encode(),
-            )
-            try:
-                read, listed = await ask_codex(
-                    [("config/read", {"includeLayers": True}), ("hooks/list", {"cwds": [copy]})], copy
-                )
-                theirs: Json = next(
-                    (layer["config"] for layer in read["layers"] if layer["name"]["type"] == "user"), {}
-                )
-                ours = [hook for entry in listed["data"] for hook in entry["hooks"] if hook.get("server") == NAME]
-                hashes = {
-                    hook["key"].replace(os.path.realpath(copy), os.path.realpath(codex_home())): hook["currentHash"]
-                    for hook in ours
-                }
-                if changes := self._codex_server(theirs) | self._codex_trust(theirs, hashes):
-                    writes = [
-                        {"keyPath": key, "value": value, "mergeStrategy": "replace"} for key, value in changes.items()
-                    ]
-                    await ask_codex([("config/batchWrite", {"edits": writes})], copy)
-            except Error as error:
-                raise Error(str(error).replace(copy, codex_home())) from None
+        if not find_cli("codex"):
+            if NAME in old:
+                self.obstacles.append(("codex", f"Codex is gone, so delete [mcp_servers.{NAME}] from {path} yourself."))
+            return self._edits(hooks)
+        with copy_of_codex_home(old, old_hooks if self._removing else hooks.editor.text) as copy:
+            await self._edit_codex_config(copy)
             new = read_text(os.path.join(copy, "config.toml"))
         new = re.sub(r"\r?\n", "\r\n", new) if "\r\n" in old and new != old else new
         made = self.receipt["made"].setdefault(path, [] if os.path.exists(path) else [[]])
         return [*self._edits(hooks), Edit(path, old, None if self._removing and made and not new.strip() else new)]
+
+    async def _edit_codex_config(self, home: str) -> None:
+        """Codex edits its own TOML, comments intact."""
+        read = ("config/read", {"includeLayers": True})
+        config, listed = await ask_codex([read, ("hooks/list", {"cwds": [home]})], home)
+        theirs: Json = next((layer["config"] for layer in config["layers"] if layer["name"]["type"] == "user"), {})
+        ours = [hook for entry in listed["data"] for hook in entry["hooks"] if hook.get("server") == NAME]
+        hashes = {hook["key"].replace(home, os.path.realpath(codex_home())): hook["currentHash"] for hook in ours}
+        if changes := self._codex_server(theirs) | self._codex_trust(theirs, hashes):
+            writes = [{"keyPath": key, "value": value, "mergeStrategy": "replace"} for key, value in changes.items()]
+            try:
+                await ask_codex([("config/batchWrite", {"edits": writes}), read], home)
+            except Error as error:  # it is known to mangle an inline table, which is why it reads the result back
+                raise Error(f"{error}; if mcp_servers is written with braces, rewrite it as [tables]") from None
 
     def _codex_server(self, theirs: Json) -> Json:
         entry, table = theirs.get("mcp_servers", {}).get(NAME, {}), f"mcp_servers.{NAME}"
         self._old_entries.append(entry)
         if self._removing:
             return {table: None} if entry else {}
+        if entry.get("enabled") is False:
+            self.obstacles.append(
+                ("codex as host", "Our entry in Codex's config is off; delete its `enabled = false`.")
+            )
         self._keys += [
             provider["env_key"] for provider in theirs.get("model_providers", {}).values() if "env_key" in provider
         ]
@@ -9293,7 +9482,8 @@ class Wiring:
             return {f"hooks.state.{compact(key)}": None for key in hashes if key in states}
         untrusted = {key: value for key, value in hashes.items() if states.get(key, {}).get("trusted_hash") != value}
         if untrusted and not self._trust_hooks:
-            self.steps_left.append(UNTRUSTED_HOOKS)
+            cure = f"use /hooks in Codex, or run `{NAME} setup --trust-hooks`"
+            self.obstacles.append(("codex hooks", f"Codex skips our hooks until you trust them: {cure}."))
             return {}
         return {f"hooks.state.{compact(key)}.trusted_hash": value for key, value in untrusted.items()}
 
@@ -9314,24 +9504,23 @@ class Wiring:
         folders = [
             folder for path in scripts if path.endswith(".js") for folder in folders_down_to(path, os.sep)[-3:-1]
         ]
-        edits = {}
-        for old, new in ((OLD_CONFIG_FILE, CONFIG_FILE), (CONFIG_FILE, CONFIG_FILE), (RULESET_FILE, RULESET_FILE)):
-            for source in (os.path.join(folder, old) for folder in folders):
-                if os.path.isfile(source) and not os.path.exists(
-                    config_file() if new == CONFIG_FILE else config_path(new)
-                ):
-                    edits[new] = Edit(config_path(new), "", read_text(source))
-        return list(edits.values())
+        edits = []
+        for names, target in (
+            ((CONFIG_FILE, OLD_CONFIG_FILE), config_file()),
+            ((RULESET_FILE,), config_path(RULESET_FILE)),
+        ):
+            sources = (os.path.join(folder, name) for name in names for folder in folders)
+            source, present = next(filter(os.path.isfile, sources), ""), read_text(target)
+            if source and present in ("", STARTER_RULESET):
+                edits.append(Edit(target, present, read_text(source)))
+            elif source and present != read_text(source):
+                self.steps_left.append(f"{target} exists, so {source} was not carried over; merge them by hand.")
+        return edits
 
     def save_receipt(self) -> None:
         programs = (find_program(name, program_folders()) for name in (*PROVIDER_NAMES, "node", "git"))
         folders = list(dict.fromkeys(os.path.dirname(path) for path in programs if path))
         save(state_path("setup.json"), self.receipt | {"folders": folders})
-
-
-UNTRUSTED_HOOKS = (
-    f"Codex skips our hooks until you trust them: use /hooks in Codex, or run `{NAME} setup --trust-hooks`."
-)
 
 
 # ==== The managed block ===============================================================================================
@@ -9368,7 +9557,11 @@ def with_block(text: str, path: str, *, remove: bool) -> str:
         return re.sub(ANY_BLOCK, lambda _: block, text)
     front = re.match(r"(?s)---\r?\n.*?\n---\r?\n", text)
     start = front.end() if front else 0
-    headings = (m for m in re.finditer(r"(?ms)^```.*?^```|^# [^\n]*\n(?:\r?\n)?", text[start:]) if m[0].startswith("#"))
+    headings = (
+        m
+        for m in re.finditer(r"(?ms)^(```|~~~).*?^\1|<!--.*?-->|^# [^\n]*\n(?:\r?\n)?", text[start:])
+        if m[0].startswith("#")
+    )
     at = start + next((heading.end() for heading in headings), 0)
     return text[:at] + block + newline * (2 if text[at:] else 1) + text[at:]
 
@@ -9449,9 +9642,7 @@ async def _diagnose_hosts() -> list[Finding]:
             continue
         detail = f"the registration in {stale[0]} is missing or stale; run `{NAME} setup`" if stale else "registered"
         findings.append(Finding("FAIL" if stale else "ok", f"{name} as host", detail))
-    return findings + (
-        [Finding("FAIL", "codex hooks", UNTRUSTED_HOOKS)] if UNTRUSTED_HOOKS in wiring.steps_left else []
-    )
+    return findings + [Finding("FAIL", subject, detail) for subject, detail in wiring.obstacles]
 
 
 # ==== Terminal ========================================================================================================
@@ -9680,6 +9871,11 @@ def command(*options: Option) -> Callable[[Command], Command]:
     return declare
 
 
+def inline_json(text: str) -> Any:
+    """A function of its own, because argparse names it when the text is not that."""
+    return json.loads(text)
+
+
 def flags_for(properties: Json) -> Iterator[Option]:
     for name, schema in properties.items():
         by_type: dict[str, Json] = {
@@ -9687,7 +9883,7 @@ def flags_for(properties: Json) -> Iterator[Option]:
             "array": {"action": "append", "metavar": "ITEM"},
             "integer": {"type": int, "metavar": "N"},
             "number": {"type": float, "metavar": "N"},
-            "object": {"type": json.loads, "metavar": "JSON"},
+            "object": {"type": inline_json, "metavar": "JSON"},
             "string": {"metavar": name.upper()},
         }
         text = [
@@ -9740,7 +9936,7 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
 
 def _batch_in(path: str, flags: Json) -> Json:
     if not os.path.isfile(path):
-        raise Error(f"there is no file {path}")
+        raise Error(f"{path} is missing, or is not a plain file")
     given = SettingsFile(path, {"type": ["array", "object"]}).value
     batch: Json = {"tasks": given} if isinstance(given, list) else given
     return checked(batch, TOOLS["launch_agents"].schema) | {
@@ -9761,7 +9957,8 @@ def _report_ends(records: Sequence[Record], options: argparse.Namespace) -> int:
                 f"## {record.label}: {record.status.value}\n{answer}\n" if options.tasks else answer,
                 end="\n" if answer or options.tasks else "",
             )
-        remarks = [*(f"denied: {denial}" for denial in record.denied), *record.warnings]
+        remarks = [f"left {tried['provider']}: {tried['kind']}" for tried in record.failover_from]
+        remarks += [*(f"denied: {denial}" for denial in record.denied), *record.warnings]
         remarks += [f"changed: {', '.join(end['files_changed'])}"] if record.files_changed else []
         remarks += (
             [f"to apply it, run `{NAME} merge {record.id}`"]
@@ -9774,7 +9971,8 @@ def _report_ends(records: Sequence[Record], options: argparse.Namespace) -> int:
     if options.json:
         report(options, {"finished": ends, **contest} if options.tasks else ends[0], ())
     elif contest:
-        show(f"winner: {contest.get('winner', 'none')}")
+        reasons = (f"\n  {name}: {reason}" for name, reason in contest.get("no_winner", {}).items())
+        show(printable(f"winner: {contest.get('winner', 'none')}{''.join(reasons)}"))
     return int("winner" not in contest if contest else any(record.status is not Status.FINISHED for record in records))
 
 
@@ -9795,9 +9993,14 @@ async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> in
     for edit in (*edits, *carried):
         show(edit.diff()) if options.dry_run else edit.apply(purpose)
     for edit in carried:
-        show(f"carried over from the npm package: {edit.path}")
+        show(f"{'would be ' if options.dry_run else ''}carried over from the npm package: {edit.path}")
     if not options.dry_run:
         wiring.save_receipt()
+    steps = ["Restart your hosts."] if edits and not options.dry_run else []
+    steps += [*(detail for _, detail in wiring.obstacles), *wiring.steps_left] if purpose == "setup" else []
+    steps += [detail for subject, detail in wiring.obstacles if subject == "codex"]
+    if steps:
+        show("\nLeft to you:\n" + "\n".join(f"- {step}" for step in steps))
     return failed
 
 
@@ -9809,9 +10012,9 @@ async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> in
 async def setup_command(call: Call, options: argparse.Namespace) -> int:
     """register with every host that is installed"""
     wiring = Wiring(approve_tools=options.approve_tools, trust_hooks=options.trust_hooks)
+    if not options.approve_tools:
+        wiring.steps_left.append("Answer when a host asks to call our tools, or waive that with --approve-tools.")
     status = await _wire(wiring, options, "setup")
-    asking = [] if options.approve_tools else ["Hosts ask before they call our tools; --approve-tools waives that."]
-    show("\nLeft to you:\n" + "\n".join(f"- {step}" for step in ("Restart your hosts.", *wiring.steps_left, *asking)))
     load_config()  # one that was carried over may need mending
     return status
 
@@ -9853,8 +10056,12 @@ async def init_command(call: Call, options: argparse.Namespace) -> int:
         paths = [os.path.join(folder, name) for name, folder in folders.items()]
     else:
         root = working_folder(options.root, call.folder) if options.root else call.project
+        if not options.root and is_too_wide(root):
+            raise Error(f"{root} is not a project; run this in one, or pass --global")
+        everywhere = options.remove and not options.files
         names = [name.strip() for name in (options.files or "AGENTS.md,CLAUDE.md,GEMINI.md").split(",") if name.strip()]
-        names += [".github/copilot-instructions.md"] * options.copilot + [f".cursor/rules/{NAME}.mdc"] * options.cursor
+        extras = {".github/copilot-instructions.md": options.copilot, f".cursor/rules/{NAME}.mdc": options.cursor}
+        names += [name for name, is_wanted in extras.items() if is_wanted or everywhere]
         paths = [os.path.join(root, name) for name in names]
         if outside := [path for path in paths if not is_within(os.path.realpath(path), root)]:
             raise Error(f"{outside[0]} is outside {root}")
@@ -9870,7 +10077,7 @@ async def init_command(call: Call, options: argparse.Namespace) -> int:
         ):
             raise Error(f"{edit.path} is read-only; pass --force to change it")
     for word, edit in changes:
-        show(f"{word}: {edit.path}")
+        show(f"{'would be ' if options.dry_run else ''}{word}: {edit.path}")
         if edit.old != edit.new:
             show(edit.diff()) if options.dry_run else edit.apply("init")
     return 0
@@ -10117,6 +10324,9 @@ def parse_command_line(words: Sequence[str]) -> argparse.Namespace:
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
+            message += (
+                " (put quotes around text with spaces)" if re.match("unrecognized arguments: [^-]", message) else ""
+            )
             self.exit(2, f"{NAME}: {printable(message)}; see `{self.prog} --help`\n")
 
     parser = Parser(

@@ -69,6 +69,19 @@ def test_an_interrupt_ends_the_command_and_delivers_the_message(world, provider,
     eventually(lambda: not world.is_running("sleep 773"), 5)
 
 
+def test_an_interrupt_does_not_drop_an_earlier_message_and_a_kill_reports_an_unread_one(world, provider, host):
+    agent = host.launch(script({"sh": "ls"}, {"hold": "first"}))
+    eventually(lambda: "first" in world.model.held)
+    host.call("send_message", agent_id=agent, message="QUINCE")
+    host.call("send_message", agent_id=agent, message=script({"sh": "ls"}, {"hold": "second"}), interrupt=True)
+    world.model.release("first")
+    eventually(lambda: "second" in world.model.held)
+    assert world.model.requests[-1]["text"].count("QUINCE") == 1
+    host.call("send_message", agent_id=agent, message="MEDLAR")
+    host.call("kill_agent", agent_id=agent)
+    assert host.end(agent).get("undelivered") == ["MEDLAR"] or "MEDLAR" in world.model.heard()
+
+
 def test_a_denial_stops_the_action_and_the_agent_hears_why(world, provider, host):
     agent = host.launch(script({"sh": "touch made"}, "gave up"))
     assert host.parked(agent)["summary"] == "touch made"

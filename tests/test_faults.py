@@ -257,6 +257,42 @@ def test_an_end_that_was_not_collected_survives_a_follow_up(standin, host):
     assert [end["final_output"] for end in host.call("wait", all=True)["finished"]] == ["first", "second"]
 
 
+def test_the_answer_of_an_earlier_run_can_still_be_paged(standin, host):
+    agent = host.launch(script("x" * 5000))
+    eventually(lambda: host.status(agent) == "finished")
+    host.call("send_message", agent_id=agent, message=script("second"))
+    first = host.call("wait", all=True)["finished"][0]
+    assert host.call("poll_agent", agent_id=agent, run=first["run"], offset=first["next_offset"])["text"] == "x" * 3000
+
+
+def test_messages_to_a_queued_run_survive_a_restart(world, standin):
+    world.configure(maxAgentsPerServer=1)
+    world.env["STANDIN_PROMPTS"] = str(world.root / "prompts")
+    host = world.serve()
+    agent = host.run(script("first"), key="k")["id"]
+    host.launch(BLOCKED)
+    for message in ("QUINCE", "MEDLAR"):
+        host.call("send_message", agent_id=agent, message=message)
+    host.kill()
+    assert world.serve().run(script("first"), key="k")["status"] == "finished"
+    assert world.read("../prompts").count("QUINCE") == world.read("../prompts").count("MEDLAR") == 1
+
+
+def test_a_launch_that_was_queued_is_not_refused_when_the_cap_fills_later(world, standin, host):
+    world.configure(globalConcurrentSubagents=10)
+    host.launch(BLOCKED, write_paths=["a"])
+    waiting = host.launch(script("in"), write_paths=["a"])
+    host.call("launch_agents", tasks=[{"prompt": BLOCKED}] * 10)
+    host.launch(BLOCKED, queue=True)
+    world.write("go", "")
+    assert host.end(waiting)["final_output"] == "in"
+
+
+def test_numbers_that_are_not_json_do_not_fit_a_schema(standin, host):
+    for answer in ('{"a": NaN}', '{"a": 1e999}'):
+        assert host.run(script(answer), output_schema={"type": "object"})["error"]["kind"] == "invalid_output"
+
+
 def test_an_empty_result_keeps_the_text_and_broken_lines_give_a_warning(standin, host):
     end = host.run(script({"print": '{"type":"assi{"type":"x"}'}, {"print": 'stant"}'}, {"say": "text", "result": ""}))
     assert (end["status"], end["final_output"]) == ("finished", "text") and "skipped a line" in end["warnings"][0]

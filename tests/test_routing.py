@@ -236,10 +236,24 @@ def test_a_profiles_prompt_tools_and_model_apply(world, main_provider, host, tex
     assert "Be MEDLAR" in world.model.heard() and "PLUM" in world.model.heard()
 
 
+@pytest.mark.parametrize(
+    "head",
+    ['tools: ["*"]', 'tools:\n  - "*"', "tools: All tools", "tools: null\nmodel: default", "disallowedTools: Write"],
+)
+def test_a_profile_that_withholds_no_edit(world, standin, host, head):
+    world.write(".claude/agents/0-broken.md", b"---\nall \xff")
+    world.write(".claude/agents/all.md", f"---\n{head}\n---\nWork.")
+    world.write("a", "1")
+    assert host.run(script({"sh": "echo 2 > a"}, "ok"), profile="all", allow=["Edit"])["files_changed"] == ["a"]
+
+
 def test_an_unknown_profile_is_named(world, standin, host):
     world.write(world.home / ".claude/agents/reviewer.md", "Review.")
     with pytest.raises(ToolError, match="did you mean 'reviewer'"):
         host.launch("x", profile="reveiwer")
+    world.write(world.home / ".claude/agents/reviewer.md", "---\nmodel: sonet\n---\n")
+    with pytest.raises(ToolError, match="did you mean 'sonnet'"):
+        host.launch("x", profile="reviewer")
 
 
 def test_ratings_and_checks_feed_the_statistics(world, standin, host):

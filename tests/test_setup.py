@@ -69,11 +69,35 @@ def test_uninstall_removes_the_files_that_setup_made_but_keeps_later_changes(wor
     assert {path: json.loads(text) for path, text in configs(world).items()} == {servers: {"theme": "dark"}}
 
 
-@pytest.mark.parametrize(("name", "text"), [(".claude.json", '{"projects": {"a'), (".codex/config.toml", "[oops\n")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".claude.json", '{"projects": {"a'),
+        (".claude/settings.json", '{"hooks": [{"matcher": "x"}]}'),
+        (".codex/config.toml", "[oops\n"),
+        (".codex/config.toml", 'model = "x"\n\nmcp_servers = { a = { command = "x" } }\n'),
+    ],
+)
 def test_a_file_that_does_not_parse_is_refused_and_left(world, both, name, text):
     path = world.write(world.home / name, text)
     done = world.cli("setup")
     assert done.returncode == 1 and str(path) in done.stderr and path.read_text() == text
+
+
+def test_a_codex_config_that_refers_to_other_files(world, install):
+    install("codex")
+    world.write(world.home / "prompts/base.txt", "Be brief.")
+    world.write(world.home / ".codex/config.toml", 'model_instructions_file = "../prompts/base.txt"\n')
+    assert world.cli("setup").returncode == 0
+
+
+def test_uninstall_finds_our_entries_after_the_hosts_have_changed(world, install):
+    install("codex", "opencode")
+    world.cli("setup")
+    (world.bin / "codex").unlink()
+    world.write(world.home / ".config/opencode/opencode.jsonc", "{}")
+    assert "delete [mcp_servers.subagent-mcp]" in world.cli("uninstall").stdout
+    assert [path.name for path, text in configs(world).items() if b"subagent-mcp" in text] == ["config.toml"]
 
 
 def test_a_linked_config_stays_a_link_with_its_mode(world, install):
@@ -91,9 +115,9 @@ def test_the_npm_package_is_replaced_and_its_files_carried_over(world, both):
     world.write(dist / "index.js", "")
     world.write(dist / "global-subagent-mcp-config.jsonc", '// mine\n{"globalConcurrentSubagents": 33}')
     world.write(dist / "advanced-ruleset.py", "# my rules")
-    world.write(
-        world.home / ".claude.json", {"mcpServers": {"subagent-mcp": {"command": "node", "args": [f"{dist}/index.js"]}}}
-    )
+    old = {"mcpServers": {"subagent-mcp": {"command": "node", "args": [f"{dist}/index.js"]}}}
+    world.write(world.home / ".claude.json", old | {"projects": {str(world.project): old}})
+    world.cli("ruleset", "init")
     old_hook = {"type": "command", "command": f'node "{dist}/hooks/orchestration-claude-pretool.js"'}
     world.write(
         world.home / ".claude/settings.json", {"hooks": {"PreToolUse": [{"hooks": [old_hook, *THEIR_HOOK["hooks"]]}]}}
@@ -110,15 +134,25 @@ def test_the_npm_package_is_replaced_and_its_files_carried_over(world, both):
 
 
 @pytest.mark.parametrize(
-    "text", ["# Title\n\nBody\n", "\ufeff# Title\r\nBody", "No heading\n", "```\n# comment\n```\n", "# Only\n", "# Cut"]
+    "text",
+    [
+        "# Title\n\nBody\n",
+        "\ufeff# Title\r\nBody",
+        "No heading\n",
+        "```\n# comment\n```\n",
+        "~~~\n# a\n~~~\n<!--\n# b\n-->\n",
+        "# Only\n",
+        "# Cut",
+    ],
 )
 def test_init_adds_one_short_block_and_keeps_every_other_byte(world, text):
     world.write("CLAUDE.md", text)
     assert world.cli("init").stdout.split()[::2] == ["created:", "added:", "created:"]
     assert 0 < len(world.read("CLAUDE.md")) - len(text) < 1500
-    assert world.cli("init").stdout.split()[::2] == ["ok:"] * 3
+    assert world.read("CLAUDE.md").startswith("<!-- subagent-mcp") or "# Title" in text or "# Only" in text
+    assert world.cli("init", "--cursor").stdout.split()[::2] == ["ok:", "ok:", "ok:", "created:"]
     world.cli("init", "--remove")
-    assert world.read("CLAUDE.md") == text and not world.has("AGENTS.md")
+    assert world.read("CLAUDE.md") == text and not world.has("AGENTS.md") and not list(world.project.rglob("*.mdc"))
 
 
 def test_init_replaces_the_predecessors_blocks(world):

@@ -158,9 +158,75 @@ def test_a_conflict_changes_nothing_and_the_agent_can_redo_its_work(world, stand
     assert host.call("merge_agent", agent_id=agent)["conflicts"] == ["app.txt"]
     assert world.cli("merge", agent).returncode == 1 and contents(world.project) == before
     host.follow_up(agent, script({"force": "sed -i 's/^user$/user and agent/' app.txt"}, "redone"))
-    assert "+agent" in host.whole(agent, "log")
-    assert host.call("merge_agent", agent_id=agent) == {"merged": ["app.txt"]}
-    assert "user and agent" in world.read("app.txt")
+    assert "+agent" in host.whole(agent, "log") and "diff-1.patch" in host.end(agent)["warnings"][0]
+    assert host.call("merge_agent", agent_id=agent) == {"merged": ["app.txt", "other.txt"]}
+    assert "user and agent" in world.read("app.txt") and world.read("other.txt") == "o\nmore\n"
+
+
+def test_a_merge_keeps_the_users_line_endings_and_passes_over_a_repository_with_no_commit(world, standin, host):
+    crlf = LINES.replace("\n", "\r\n")
+    world.commit({".gitattributes": "* text=auto\n", "app.txt": crlf})
+    world.git("init", "-q", "scratch")
+    host.call("merge_agent", agent_id=isolated(host, "sed -i 's/line 5/agent/' app.txt")["id"])
+    assert world.read("app.txt") == crlf.replace("line 5", "agent")
+
+
+def test_a_worktree_in_which_another_agent_works_is_not_merged(world, standin, host):
+    world.commit()
+    agent = isolated(host, "touch a")["id"]
+    host.launch(script({"await": "never"}), cwd=str(tree_of(host, agent)), name="guest")
+    with pytest.raises(ToolError, match=r"guest .* is at work"):
+        host.call("merge_agent", agent_id=agent)
+
+
+def test_edits_made_after_a_server_died_during_the_checks_are_kept(world, standin, host):
+    world.commit()
+    agent = host.launch(script({"force": "touch a"}, "done"), isolation="worktree", checks=["sleep 785"])
+    eventually(lambda: world.is_running("sleep 785"))
+    world.write(tree_of(host, agent) / "by-hand", "x")
+    host.kill()
+    assert world.cli("merge", agent).stdout == "merged: a, by-hand\n"
+
+
+def test_a_delegates_edits_are_in_its_parents_diff(world, main_provider, host):
+    world.commit()
+    child = {"prompt": script({"sleep": 1}, {"sh": "touch by-child"}, "done")}
+    steps = script({"call": "launch_agent", "input": child}, "done")
+    end = host.run(steps, isolation="worktree", can_delegate=True, checks=["true"])
+    assert end["files_changed"] == ["by-child"]
+
+
+def test_a_losing_rivals_patch_outlives_pruning_and_gits_own(world, standin, host):
+    world.commit()
+    world.configure(historyDays=0)
+    tasks = [{"name": f"r{n}", "prompt": script({"force": f"seq {n} > f{n}"}, "done")} for n in (1, 2)]
+    host.call(
+        "merge_agent", agent_id=host.call("launch_agents", tasks=tasks, pick="smallest_diff", wait_s=60)["winner"]
+    )
+    world.cli("prune")
+    world.git("gc", "-q", "--prune=now")
+    assert host.call("merge_agent", agent_id="r2") == {"merged": ["f2"]}
+
+
+def test_long_answers_of_many_failed_rivals_still_come_through(world, standin, host):
+    world.commit()
+    tasks = [{"name": f"{n}" + "r" * 60, "prompt": script({"say": "x", "times": 30_000})} for n in range(16)]
+    host.call("launch_agents", tasks=tasks, defaults={"checks": ["false"], "repairs": 0}, pick="smallest_diff")
+    assert [len(host.call("wait", all=True, verbose=True)["finished"]) for _ in tasks] == [1] * 16
+
+
+def test_merging_a_dependency_and_then_its_dependent_gives_the_dependents_result(world, standin, host):
+    world.commit()
+    tasks = [
+        {"name": "a", "prompt": script({"force": "touch tmp; echo broken > README.md"}, "done")},
+        {"name": "b", "prompt": script({"force": "rm tmp; echo hello > README.md; touch b"}, "done")},
+    ]
+    host.call(
+        "launch_agents", tasks=[tasks[0] | {"isolation": "worktree"}, tasks[1] | {"depends_on": ["a"]}], wait_s=60
+    )
+    for name in "ab":
+        host.call("merge_agent", agent_id=name)
+    assert world.git("status", "--porcelain") == "?? b\n"
 
 
 def test_a_merge_never_overwrites_an_ignored_file_or_a_claimed_one(world, standin, host):
@@ -244,6 +310,8 @@ def test_dependents_see_unmerged_edits_and_their_diff_includes_them(world, stand
     ends = host.call("launch_agents", tasks=tasks, wait_s=60)["finished"]
     assert [end["status"] for end in ends] == ["finished"] * 5
     assert world.read("../reviewed") == "top\n" and not world.has("made")
+    host.follow_up("review", script({"force": f"cat made >> {world.root}/reviewed"}, "done"))
+    assert world.read("../reviewed") == "top\ntop\n" and "+top" in host.whole("top", "diff")
     assert host.call("merge_agent", agent_id="join") == {"merged": ["both", "copy", "made"]}
     assert world.read("both") == "left\ntop\n"
     assert_nothing_stray(world)

@@ -153,6 +153,14 @@ def test_a_failure_skips_what_depends_on_it(world, standin, host, fail_fast, bys
     assert "bad" in ends[1]["error"]["message"]
 
 
+def test_a_task_that_is_skipped_twice_over_is_still_let_go(world, standin, host):
+    world.write("CLAUDE.md", "@.env")
+    world.write(".env", "")
+    tasks = [{"name": "a", "prompt": "x"}, {"name": "b", "prompt": "x", "depends_on": ["a"]}]
+    host.call("launch_agents", tasks=tasks, fail_fast=True, wait_s=30)
+    assert host.follow_up("b", "again")["status"] == "skipped"
+
+
 def test_a_batch_of_200_completes_in_bounded_replies_that_lose_nothing(world, standin, host):
     tasks = [{"name": f"task-{n}", "prompt": script(f"{n} " + "x" * 300)} for n in range(200)]
     reply = host.call("launch_agents", tasks=tasks, wait_s=120)

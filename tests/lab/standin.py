@@ -87,6 +87,7 @@ def main():
             send(type="control_response", response=response)
         elif message["type"] == "user":
             text = message["message"]["content"]
+            send(type="command_lifecycle", command_uuid=message["uuid"], state="started")
             if "STANDIN_PROMPTS" in os.environ:
                 with open(os.environ["STANDIN_PROMPTS"], "a", encoding="utf-8") as log:
                     log.write(json.dumps(text) + "\n")
