@@ -148,6 +148,10 @@ def to_text(data: bytes | bytearray) -> str:
     return data.decode("utf-8", "replace")
 
 
+def word_list(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
@@ -673,9 +677,8 @@ def hook_command_line(argv: Sequence[str]) -> str:
     import shlex
 
     if WINDOWS:
-        return (
-            "& " + " ".join("'" + word.replace("'", "''") + "'" for word in argv) + f" --host-pid {host_pid()}; exit 0"
-        )
+        words = " ".join("'" + word.replace("'", "''") + "'" for word in argv)
+        return f"& {words} --host-pid {host_pid()}; exit 0"
     return shlex.join(argv) + ' --host-pid "$PPID" 2>/dev/null || true'
 
 
@@ -1192,11 +1195,11 @@ MINIMUM_CAP = 10
 PROVIDER_NAMES = ("claude", "codex", "gemini", "opencode")
 TIERS = ("small", "medium", "large", "top")
 EFFORTS = ("low", "medium", "high", "xhigh", "max", "ultracode")
-CATEGORIES = (
-    *("coding", "debugging", "mechanical", "quality_review", "security_review", "architecture", "agentic_execution"),
-    *("data_analysis", "knowledge_synthesis", "math_proof", "prompt_engineering", "vulnerability_research"),
-    *("molecular_biology", "ml_accelerator_design", "fallback_default"),
-)
+CATEGORIES = word_list("""
+    coding debugging mechanical quality_review security_review architecture agentic_execution data_analysis
+    knowledge_synthesis math_proof prompt_engineering vulnerability_research molecular_biology ml_accelerator_design
+    fallback_default
+""")
 
 _ROW = closed_object(
     {"provider": one_of(*PROVIDER_NAMES), "tier": one_of(*TIERS), "model": STRING, "effort": one_of(*EFFORTS)},
@@ -2275,13 +2278,13 @@ DIFF = Usage(
     "CUWx exclude label",
 )
 JQ = Usage("acCejMnrRsS raw-output compact-output sort-keys slurp null-input raw-input tab exit-status arg argjson")
-FIND_SWITCHES = frozenset(
+FIND_SWITCHES = word_list(
     "( ) ! , -a -and -o -or -not -print -print0 -ls -prune -quit -empty -depth -xdev -mount -true -false -executable "
-    "-readable -writable".split()
+    "-readable -writable"
 )
-FIND_VALUED = frozenset(
+FIND_VALUED = word_list(
     "-name -iname -path -ipath -wholename -regex -iregex -regextype -type -maxdepth -mindepth -size -mtime -mmin "
-    "-ctime -cmin -newer -newermt -perm -user -group -links -printf".split()
+    "-ctime -cmin -newer -newermt -perm -user -group -links -printf"
 )
 
 
@@ -2510,9 +2513,9 @@ GIT_READS = {
     "config": Usage(" get"),
     **dict.fromkeys(("stash", "reflog", "worktree"), Usage("# oneline porcelain date", "n")),
 }
-GIT_REWRITES = frozenset(
+GIT_REWRITES = word_list(
     "checkout switch restore stash reset clean pull merge rebase cherry-pick revert am apply bisect read-tree "
-    "checkout-index sparse-checkout filter-branch filter-repo".split()
+    "checkout-index sparse-checkout filter-branch filter-repo"
 )
 
 
@@ -2701,7 +2704,7 @@ WRAPPERS = {
     "timeout": (Usage("v foreground preserve-status", "ks signal kill-after"), 1),
     "xargs": (Usage("0rtx null no-run-if-empty", "dILnPs"), 0),
 }
-KEYWORDS = frozenset("if then elif else fi while until do done ! { }".split())
+KEYWORDS = word_list("if then elif else fi while until do done ! { }")
 HARMLESS_VARIABLES = (
     r"LANG|LC_[A-Z]+|TZ|TERM|COLUMNS|CI|NO_COLOR|FORCE_COLOR|NODE_ENV|RUST_BACKTRACE|RUST_LOG|CGO_ENABLED|GOOS|GOARCH"
     r"|PYTHON(PATH|UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
@@ -3155,12 +3158,11 @@ def effective_ceiling(config: Json) -> str:
 # ==== Gate ============================================================================================================
 # An action and a policy go in, and a verdict comes out. The gate looks at the file system but changes nothing.
 
-CREDENTIAL_STORES = (
-    *(".ssh", ".aws", ".gnupg", ".kube", ".azure", ".password-store", ".config/gcloud", ".config/gh"),
-    *(".docker/config.json", ".netrc", ".git-credentials", ".config/git/credentials", ".pypirc", ".claude.json"),
-    *(".cargo/credentials.toml", ".gemini/oauth_creds.json", ".local/share/opencode/auth.json"),
-    *(".local/share/keyrings", "Library/Keychains"),
-)
+CREDENTIAL_STORES = word_list("""
+    .ssh .aws .gnupg .kube .azure .password-store .config/gcloud .config/gh .docker/config.json .netrc
+    .git-credentials .config/git/credentials .pypirc .claude.json .cargo/credentials.toml .gemini/oauth_creds.json
+    .local/share/opencode/auth.json .local/share/keyrings Library/Keychains
+""")
 SECRET_NAMES = (
     r"(?i)\.env([._-].*|rc)?|.+\.env|id_(rsa|dsa|ecdsa|ed25519)|.+\.(p12|pfx|jks|keystore|tfvars|tfstate)"
     r"|\.(netrc|pypirc|pgpass|htpasswd|git-credentials|dev\.vars)|\.?credentials(\.json)?|\.?secrets\.(json|ya?ml|toml)"
@@ -3276,7 +3278,8 @@ class Policy(NamedTuple):
 def base_policy(root: str, cwd: str, config: Json, rules: Rules) -> Policy:
     home = home_folder()
     stores = [os.path.join(home, store) for store in CREDENTIAL_STORES]
-    stores += [os.path.join(claude_home(), ".credentials.json"), os.path.join(codex_home(), "auth.json"), "/etc/shadow"]
+    stores += [os.path.join(claude_home(), ".credentials.json"), os.path.join(codex_home(), "auth.json")]
+    stores += ["/etc/shadow", config_path("backups")]  # a backup of a host's config may hold its keys
     own = [config_path(), claude_home(), codex_home(), machine_folder()]
     return Policy(
         root,
@@ -3959,9 +3962,8 @@ class Obstacle(NamedTuple):
         names = ", ".join(claim.label for claim in self.holders[:20])
         if self.kind == "claim":
             return f"{self.path or 'the checkout'} is held by {names}"
-        return (
-            f"all {len(self.holders)} {'slots' if self.kind == 'cap' else 'places under the limit'} are held: {names}"
-        )
+        what = "slots" if self.kind == "cap" else "places under the limit"
+        return f"all {len(self.holders)} {what} are held: {names}"
 
 
 def strangers(claim: Claim, claims: Iterable[Claim]) -> list[Claim]:
@@ -4458,7 +4460,7 @@ class Refused(Error):
 def failure_from(message: str, reset_at: float = 0) -> Failure:
     """Tell a provider's failures apart by what they say."""
     kinds = {
-        "forgotten": r"no conversation found|no rollout found|cannot load the session",
+        "forgotten": r"no conversation found|no rollout found|session \S+ is archived|cannot load the session",
         "rate_limit": r"\b429\b|rate.?limit|usage.?limit|quota|too many requests|billing",
         "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
     }
@@ -4865,10 +4867,10 @@ class CodexDriver(Driver):
         r""""PreToolUse","permissionDecision":"allow","updatedInput":{"command":":;\1"}}}/' || exit 2"""
     )
     # Each of these acts without asking, or is a way to start more agents.
-    FEATURES_OFF = (
-        *("unified_exec_tty", "unbounded_connection_retries", "apps", "plugins", "goals", "view_image", "memories"),
-        *("image_generation", "browser_use", "computer_use", "tool_suggest", "skill_mcp_dependency_install"),
-    )
+    FEATURES_OFF = word_list("""
+        unified_exec_tty unbounded_connection_retries apps plugins goals view_image memories image_generation
+        browser_use computer_use tool_suggest skill_mcp_dependency_install
+    """)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -5526,17 +5528,7 @@ def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
         bind("--ro-bind", os.path.join(policy.root, name))
     for mount in cli_mounts(provider, private):
         bind(*mount)
-    return [
-        *mounts,
-        "--unshare-pid",
-        "--unshare-ipc",
-        "--die-with-parent",
-        "--cap-drop",
-        "ALL",
-        "--setenv",
-        "TMPDIR",
-        "/tmp",
-    ]
+    return mounts + "--unshare-pid --unshare-ipc --die-with-parent --cap-drop ALL --setenv TMPDIR /tmp".split()
 
 
 class Placement(NamedTuple):
@@ -5673,9 +5665,7 @@ class Link:
             self._on_bad_line(Error("not a JSON object"))
             return
         address = self._driver.address(message) if self.is_shared else ""
-        audience = (
-            [self.conversations[address]] if address in self.conversations else [] if address else self._everyone()
-        )
+        audience = list(filter(None, [self.conversations.get(address)])) if address else self._everyone()
         if self.is_shared and (not address or not audience) and (refusal := self._driver.refusal(message)):
             self.child.stdin.write_json(refusal)
             return
@@ -5779,7 +5769,9 @@ class Conversation:
         elif isinstance(event, Closed):
             self.closed.resolve(None)
         elif isinstance(event, TurnEnded):
-            self.fail(event.failure) if event.failure else self._turn.resolve(None)
+            if event.failure:
+                self.fail(event.failure)
+            self._turn.resolve(None)
         elif self._on_event:
             self._on_event(event)
 
@@ -6322,13 +6314,14 @@ def _swap_in(root: str, changes: Sequence[Change], staging: str) -> None:
         blocks = fold(change.path) in needed or not arriving.isdisjoint(parents(fold(change.path)))
         return 1 if change.letter != "D" else 0 if blocks else 2
 
-    def put(source: str, target: str) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        replace_file(source, target)
-
-    def delete(name: str) -> None:
-        remove_file(os.path.join(root, name))
-        with suppress(OSError):
+    def put(source: str | None, name: str) -> None:
+        target = os.path.join(root, name)
+        if source:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            replace_file(source, target)
+            return
+        remove_file(target)
+        with suppress(OSError):  # as git does, remove the folders that this leaves empty
             for parent in reversed(parents(name)):
                 os.rmdir(os.path.join(root, parent))
 
@@ -6342,11 +6335,11 @@ def _swap_in(root: str, changes: Sequence[Change], staging: str) -> None:
             if change.letter == "M" and not os.path.islink(source):  # git knows only the x bit; keep a private file so
                 old, new = os.stat(target).st_mode, os.stat(source).st_mode
                 os.chmod(source, stat.S_IMODE(old & ~0o111 | (new & 0o111 & old >> 2)))
-            delete(change.path) if change.letter == "D" else put(source, target)
+            put(None if change.letter == "D" else source, change.path)
             done.append((change, backup))
     except OSError:
         for change, backup in reversed(done):
-            delete(change.path) if change.letter == "A" else put(backup, os.path.join(root, change.path))
+            put(None if change.letter == "A" else backup, change.path)
         raise
 
 
@@ -7042,6 +7035,7 @@ class Verifier:
 # ==== Runs ============================================================================================================
 # A Run takes one agent from the queue to its end record, and the Supervisor keeps all of a server's runs.
 
+ENDINGS = {"stopped": Status.STOPPED, "skipped": Status.SKIPPED}  # any other kind of failure is an error
 FAILOVER_KINDS = ("auth", "rate_limit", "crashed", "provider", "not_installed", "too_old")
 Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
 
@@ -7400,11 +7394,7 @@ class Run:
             await self._list_changes(capture=failure is not None)
         except (Error, OSError) as error:
             record.warn(f"the diff was not captured: {explain_error(error)}")
-        status = (
-            {"stopped": Status.STOPPED, "skipped": Status.SKIPPED}.get(failure.kind, Status.ERRORED)
-            if failure
-            else Status.FINISHED
-        )
+        status = ENDINGS.get(failure.kind, Status.ERRORED) if failure else Status.FINISHED
         record.error = {"kind": failure.kind, "message": clip(str(failure), 900)} if failure else {}
         record.ended, record.pending, record.doing = time.time(), [], ""
         record.log(status.value, str(failure or ""))
@@ -7940,6 +7930,10 @@ def page(path: str, offset: int, budget: int) -> tuple[str, int | None]:
         end = end * budget // size
 
 
+def paged(reply: Json, next_offset: int | None) -> Json:
+    return reply if next_offset is None else reply | {"next_offset": next_offset}
+
+
 def status_word(record: Record) -> str:
     is_silent = record.status is Status.PROCESSING and time.time() - record.active > STALL_S
     return "stalled" if is_silent else record.status.value
@@ -7985,17 +7979,17 @@ def end_record(record: Record, *, verbose: bool, budget: int = REPLY_BUDGET) -> 
     return brief(record) | without_empty({"final_output": text, "next_offset": next_offset}) | details
 
 
-def contest_result(rivals: Sequence[Record]) -> Json:
-    if any(rival.is_live for rival in rivals):
+def contest_result(supervisor: Supervisor, contestant: Record) -> Json:
+    """Empty unless the agent had rivals, and all have ended."""
+    rivals = list(filter(None, map(supervisor.record, contestant.rivals)))
+    if not rivals or any(rival.is_live for rival in rivals):
         return {}
     if valid := list(filter(is_valid, rivals)):
-        measure = (lambda r: r.ended) if valid[0].pick == "first_valid" else (lambda r: r.worktree["lines"])
-        return {"winner": min(valid, key=measure).id}
-    reasons = (
-        rival.error.get("message", rival.status.value) if rival.status is not Status.FINISHED else "the diff is empty"
-        for rival in rivals
-    )
-    return {"no_winner": {rival.name or rival.id: clip(reason, 100) for rival, reason in zip(rivals, reasons)}}
+        by_time = contestant.pick == "first_valid"
+        return {"winner": min(valid, key=lambda rival: rival.ended if by_time else rival.worktree["lines"]).id}
+    without_error = {Status.FINISHED: "the diff is empty", Status.INTERRUPTED: "it was interrupted"}
+    reasons = {rival.name or rival.id: without_error.get(rival.status) or rival.error["message"] for rival in rivals}
+    return {"no_winner": {name: clip(reason, 100) for name, reason in reasons.items()}}
 
 
 class Call:
@@ -8088,37 +8082,28 @@ class Waiter:
         return not self._unfinished or (not self._for_all and any(map(self._has_ended, self._ids)))
 
     def _report(self, offset: int, budget: int, *, timed_out: bool) -> Json:
-        inbox = self._call.inbox
         if self._ids is None:
-            ended, live = list(inbox.values()), list(self._live())
+            ended, live = list(self._call.inbox.values()), list(self._live())
         else:
             records = list(filter(None, map(self._supervisor.record, self._ids)))
             ended, live = [r for r in records if not r.is_live][offset:], [r for r in records if r.is_live]
         parked = self._parked()
         if not (ended or live or parked or self._ids):
             return self._recap()
-        reply: Json = {}
-        for record in ended:
-            if record.rivals and not reply:
-                reply = contest_result(list(filter(None, map(self._supervisor.record, record.rivals))))
-        requests = fitting(map(live_entry, parked), budget - size_of(reply))
-        reply["permission_requested"] = requests
+        reply: Json = next(filter(None, (contest_result(self._supervisor, record) for record in ended)), {})
+        requests = reply["permission_requested"] = fitting(map(live_entry, parked), budget - size_of(reply))
         room = budget + 1_000 - size_of(reply)
-        ends = fitting((self._end_record(record, room) for record in ended), room)
-        reply["finished"] = ends
+        ends = reply["finished"] = fitting((self._end_record(record, room) for record in ended), room)
         for record in parked[: len(requests)]:
             mark_shown(self._supervisor, record, is_reported=True)
         for record in ended[: len(ends)]:
-            inbox.pop((record.id, record.run), None)
-        left = len(ended) - len(ends) + len(parked) - len(requests)
-        reply |= {
-            "more": left or None,
-            "next_offset": offset + len(ends) if self._ids and len(ends) < len(ended) else None,
-        }
+            self._call.inbox.pop((record.id, record.run), None)
+        reply["more"] = len(ended) - len(ends) + len(parked) - len(requests) or None
+        if self._ids and len(ends) < len(ended):
+            reply["next_offset"] = offset + len(ends)
         if timed_out:
-            running = fitting(
-                map(live_entry, sorted(live, key=lambda r: r.status is Status.QUEUED)[:20]), budget - size_of(reply)
-            )
+            live.sort(key=lambda record: record.status is Status.QUEUED)
+            running = fitting(map(live_entry, live[:20]), budget - size_of(reply))
             reply |= {"timed_out": True, "running": running, "more_running": len(live) - len(running) or None}
         return without_empty(reply)
 
@@ -8240,11 +8225,8 @@ class Hook:
             Ledger().drop_reservations(self._holder())
             return {}
         Ledger().drop_reservations(self._prefix)
-        return (
-            self._output(additionalContext=self._context())
-            if self._event in ("UserPromptSubmit", "BeforeAgent", "SessionStart")
-            else {}
-        )
+        is_prompt = self._event in ("UserPromptSubmit", "BeforeAgent", "SessionStart")
+        return self._output(additionalContext=self._context()) if is_prompt else {}
 
     def _output(self, **fields: str) -> Json:
         return {"hookSpecificOutput": {"hookEventName": self._event, **fields}}
@@ -8510,13 +8492,8 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
     waited = await then_wait(call, arguments, [record.id], {})
     record = call.supervisor.record(record.id) or record
     route = {"provider": record.provider, "model": record.model, "effort": record.effort}
-    error = None if waited else record.error
-    return (
-        without_empty(
-            {"agent_id": record.id, "status": record.status.value, **route, "reused": bool(reused), "error": error}
-        )
-        | waited
-    )
+    reply = {"agent_id": record.id, "status": record.status.value, **route, "reused": bool(reused)}
+    return without_empty(reply | (waited or {"error": record.error}))
 
 
 @tool(
@@ -8599,19 +8576,13 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
         if part == "diff":
             path = await current_patch(call, record, refresh=not offset)
         text, next_offset = page(path, offset, REPLY_BUDGET)
-        return {"id": record.id, "status": status_word(record), "text": text} | without_empty(
-            {"next_offset": next_offset}
-        )
+        return paged({"id": record.id, "status": status_word(record), "text": text}, next_offset)
     place = without_empty({"effort": record.effort, "worktree": Worktree(record).is_open and Worktree(record).path})
     if record.is_live:
         mark_shown(call.supervisor, record)
         return live_entry(record) | place | {"idle_seconds": round(time.time() - record.active)}
-    winner = (
-        contest_result(list(filter(None, map(call.supervisor.record, record.rivals)))).get("winner")
-        if record.rivals
-        else None
-    )
-    return end_record(record, verbose=arguments.get("verbose", False)) | place | without_empty({"winner": winner})
+    end = end_record(record, verbose=arguments.get("verbose", False))
+    return end | place | without_empty({"winner": contest_result(call.supervisor, record).get("winner")})
 
 
 async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
@@ -8678,10 +8649,9 @@ async def respond_permission(call: Call, arguments: Json) -> Json:
         consent = await call.ask_person(f"{record.id}/{request['request_id']}", question) if call.ask_person else None
         if consent is None:
             raise Error(needs_person(record.id))
-        call.is_person, allowed = True, consent
-        arguments |= {"request_id": request["request_id"]} | (
-            {} if consent else {"decision": "deny", "reason": "the user refused"}
-        )
+        call.is_person, allowed, arguments["request_id"] = True, consent, request["request_id"]
+        if not consent:
+            arguments |= {"decision": "deny", "reason": "the user refused"}
     if run := call.supervisor.runs.get(record.id):
         reason, remember = arguments.get("reason", ""), arguments.get("scope") == "agent"
         run.warden.respond(
@@ -8780,9 +8750,7 @@ async def notes(call: Call, arguments: Json) -> Json:
     if action == "search":
         found = await search_notes(project, arguments.get("text") or arguments.get("name", ""))
         shown = fitting(found[offset : offset + 10], REPLY_BUDGET)
-        return {"notes": shown} | without_empty(
-            {"next_offset": offset + len(shown) < len(found) and offset + len(shown)}
-        )
+        return paged({"notes": shown}, offset + len(shown) if offset + len(shown) < len(found) else None)
     needed = ("name", "text", *(("source", "quote") if arguments.keys() & {"source", "quote"} else ()))
     for key in needed if action == "write" else needed[:1]:
         if key not in arguments:
@@ -8802,7 +8770,7 @@ async def notes(call: Call, arguments: Json) -> Json:
     rest = text = note["text"][offset:]
     while size_of(note | {"text": text}) > REPLY_BUDGET:
         text = text[: len(text) * 3 // 4]
-    return note | {"text": text} | without_empty({"next_offset": text != rest and offset + len(text)})
+    return paged(note | {"text": text}, offset + len(text) if text != rest else None)
 
 
 @tool(
@@ -8816,11 +8784,9 @@ async def orchestration_mode(call: Call, arguments: Json) -> Json:
     state = {"on": True} | load(path)  # a hook's first word writes this file, with the mode off
     if "enabled" in arguments:
         save(path, state := state | {"on": arguments["enabled"], "directed": True})
-    return (
-        {"orchestration_mode": "ON", "rules": DIRECTIVE}
-        if state["on"]
-        else {"orchestration_mode": "disabled-this-session"}
-    )
+    if state["on"]:
+        return {"orchestration_mode": "ON", "rules": DIRECTIVE}
+    return {"orchestration_mode": "disabled-this-session"}
 
 
 @tool(
@@ -8834,10 +8800,9 @@ async def model_selection_mode(call: Call, arguments: Json) -> Json:
         remove_file(path)
     elif arguments.get("mode") and not override_window(call.project):
         save(path, {"opened": time.time()})
-    left = round(override_window(call.project) * 1000)
-    return {"model_selection_mode": "user-approved-overrides" if left else "smart"} | without_empty(
-        {"window_remaining_ms": left or None}
-    )
+    if left := round(override_window(call.project) * 1000):
+        return {"model_selection_mode": "user-approved-overrides", "window_remaining_ms": left}
+    return {"model_selection_mode": "smart"}
 
 
 async def tool_text(call: Call, name: str, arguments: Json) -> tuple[bool, str]:
@@ -8852,16 +8817,9 @@ async def tool_text(call: Call, name: str, arguments: Json) -> tuple[bool, str]:
 
 
 class DelegatedTools:
-    NAMES = (
-        "launch_agent",
-        "launch_agents",
-        "wait",
-        "poll_agent",
-        "send_message",
-        "kill_agent",
-        "list_agents",
-        "merge_agent",
-    )
+    NAMES = word_list("""
+        launch_agent launch_agents wait poll_agent send_message kill_agent list_agents merge_agent
+    """)
 
     def tools(self) -> list[Json]:
         return [TOOLS[name].listing() for name in self.NAMES]
@@ -9067,11 +9025,9 @@ class McpServer:
         finally:
             done.resolve(None)
             self._calls.pop(key, None)
-        return (
-            None
-            if call.is_cancelled
-            else without_empty({"content": [{"type": "text", "text": text}], "isError": not worked})
-        )
+        if call.is_cancelled:
+            return None
+        return without_empty({"content": [{"type": "text", "text": text}], "isError": not worked})
 
     def _wait_limit(self, meta: Json) -> float:
         with suppress(KeyError, ValueError):
@@ -9160,20 +9116,13 @@ def serve_mcp() -> None:
 HOST_TIMEOUT_S = 960
 OLD_HOOKS = r"orchestration-(claude|claude-pretool|codex)\.js"
 # Codex and Gemini CLI keep such variables from a server unless its entry names them.
-PASSED_VARIABLES = (
-    *(
-        "ANTHROPIC_API_KEY",
-        "ANTHROPIC_AUTH_TOKEN",
-        "ANTHROPIC_BASE_URL",
-        "CLAUDE_CODE_OAUTH_TOKEN",
-        "CLAUDE_CONFIG_DIR",
-    ),
-    *("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "AWS_PROFILE"),
-    *("AWS_REGION", "OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_HOME", "GEMINI_API_KEY", "GOOGLE_API_KEY"),
-    *("GOOGLE_GEMINI_BASE_URL", "GOOGLE_CLOUD_PROJECT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "NODE_EXTRA_CA_CERTS"),
-    *("SSL_CERT_FILE", "SSH_AUTH_SOCK", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "TRACEPARENT", "SUBAGENT_MCP_SUBAGENT"),
-    *("SUBAGENT_RULESET_PYTHON", "SUBAGENT_UPDATE_CHECK"),
-)
+PASSED_VARIABLES = word_list("""
+    ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN ANTHROPIC_BASE_URL CLAUDE_CODE_OAUTH_TOKEN CLAUDE_CONFIG_DIR
+    CLAUDE_CODE_USE_BEDROCK CLAUDE_CODE_USE_VERTEX CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC AWS_PROFILE AWS_REGION
+    OPENAI_API_KEY CODEX_API_KEY CODEX_HOME GEMINI_API_KEY GOOGLE_API_KEY GOOGLE_GEMINI_BASE_URL
+    GOOGLE_CLOUD_PROJECT HTTP_PROXY HTTPS_PROXY NO_PROXY NODE_EXTRA_CA_CERTS SSL_CERT_FILE SSH_AUTH_SOCK
+    XDG_CONFIG_HOME XDG_DATA_HOME TRACEPARENT SUBAGENT_MCP_SUBAGENT SUBAGENT_RULESET_PYTHON SUBAGENT_UPDATE_CHECK
+""")
 
 
 class Edit(NamedTuple):
@@ -9262,11 +9211,11 @@ class HostFile:
                 handlers = self.editor.get(["hooks", event, at, "hooks"])
                 handlers = handlers if isinstance(handlers, list) else []
                 ours = [index for index, handler in enumerate(handlers) if is_our_hook(handler)]
-                if ours and len(ours) == len(handlers):
-                    self.editor.put(["hooks", event, at], group_to_place) if group_to_place else self.editor.remove(
-                        ["hooks", event, at]
-                    )
+                if ours and len(ours) == len(handlers) and group_to_place:
+                    self.editor.put(["hooks", event, at], group_to_place)
                     group_to_place = None
+                elif ours and len(ours) == len(handlers):
+                    self.editor.remove(["hooks", event, at])
                 else:
                     for index in reversed(ours):
                         self.editor.remove(["hooks", event, at, "hooks", index])
@@ -9372,7 +9321,7 @@ class Wiring:
                 self._old_entries.append(entry)
                 servers.editor.remove(path)
         settings, edits = self._file(claude_home(), "settings.json"), "|".join(EDIT_TOOLS)
-        if settings.editor.get(["disableAllHooks"]):
+        if settings.editor.get(["disableAllHooks"]) and not self._removing:
             self.obstacles.append(
                 ("claude hooks", f"Claude Code runs no hook until you take disableAllHooks out of {settings.path}.")
             )
@@ -9399,7 +9348,8 @@ class Wiring:
         edits = "write_file|replace"
         events = {"BeforeAgent": "", "BeforeTool": f"^({edits}|invoke_agent)$", "AfterTool": f"^({edits})$"}
         self._hook(settings, events | {"AfterAgent": ""}, lambda event: handler)
-        self.steps_left.append("Gemini CLI starts MCP servers and hooks only in a folder that you trust.")
+        if not self._removing:
+            self.steps_left.append("Gemini CLI starts MCP servers and hooks only in a folder that you trust.")
         return self._edits(settings)
 
     async def _opencode(self) -> list[Edit]:
@@ -9676,9 +9626,8 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f}s" if seconds < 100 else f"{seconds / 60:.0f}m" if seconds < 6000 else f"{seconds / 3600:.0f}h"
-    )
+    size, unit = next(((size, unit) for size, unit in ((1, "s"), (60, "m")) if seconds < 100 * size), (3600, "h"))
+    return f"{seconds / size:.0f}{unit}"
 
 
 def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
@@ -9931,49 +9880,54 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
     for run in list(call.supervisor.runs.values()):
         run.abort(Failure("stopped", "the command ended"))
         await run.released
-    return _report_ends([call.find(agent_id) for agent_id in ids], options)
+    records = [call.find(agent_id) for agent_id in ids]
+    return _report_ends(records, contest_result(call.supervisor, records[0]), options)
 
 
 def _batch_in(path: str, flags: Json) -> Json:
     if not os.path.isfile(path):
         raise Error(f"{path} is missing, or is not a plain file")
     given = SettingsFile(path, {"type": ["array", "object"]}).value
-    batch: Json = {"tasks": given} if isinstance(given, list) else given
-    return checked(batch, TOOLS["launch_agents"].schema) | {
-        "defaults": (batch.get("defaults") or {}) | flags,
-        "wait_s": 0,
-    }
+    batch = checked({"tasks": given} if isinstance(given, list) else given, TOOLS["launch_agents"].schema)
+    return batch | {"defaults": batch.get("defaults", {}) | flags, "wait_s": 0}
 
 
-def _report_ends(records: Sequence[Record], options: argparse.Namespace) -> int:
-    contest = contest_result(records) if records[0].pick else {}
+def _remarks(record: Record) -> Iterator[str]:
+    yield from (f"left {tried['provider']}: {tried['kind']}" for tried in record.failover_from)
+    yield from (f"denied: {denial}" for denial in record.denied)
+    yield from record.warnings
+    if record.files_changed:
+        yield f"changed: {', '.join(abridged(record.files_changed, 20))}"
+    if record.has_unmerged_work:
+        yield f"to apply it, run `{NAME} merge {record.id}`"
+    if record.error:
+        yield f"{record.error['kind']}: {one_line(record.error['message'], 900)}"
+
+
+def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Namespace) -> int:
     ends = []
     for record in records:
         answer, end = to_text(read_bytes(record.answer_path)), end_record(record, verbose=False)
         end.pop("next_offset", None)
-        ends.append(end | without_empty({"final_output": "structured_output" not in end and answer}))
-        if not options.json:
-            show(
-                f"## {record.label}: {record.status.value}\n{answer}\n" if options.tasks else answer,
-                end="\n" if answer or options.tasks else "",
-            )
-        remarks = [f"left {tried['provider']}: {tried['kind']}" for tried in record.failover_from]
-        remarks += [*(f"denied: {denial}" for denial in record.denied), *record.warnings]
-        remarks += [f"changed: {', '.join(end['files_changed'])}"] if record.files_changed else []
-        remarks += (
-            [f"to apply it, run `{NAME} merge {record.id}`"]
-            if record.files_changed and Worktree(record).is_open
-            else []
-        )
-        remarks += [f"{record.error['kind']}: {one_line(record.error['message'], 900)}"] if record.error else []
-        for remark in remarks:
+        ends.append(end if "structured_output" in end else without_empty(end | {"final_output": answer}))
+        text = f"## {record.label}: {record.status.value}\n{answer}\n" if options.tasks else answer
+        if text and not options.json:
+            show(text)
+        for remark in _remarks(record):
             show(f"[{record.name or record.id}] {remark}", to_stderr=True)
     if options.json:
         report(options, {"finished": ends, **contest} if options.tasks else ends[0], ())
     elif contest:
-        reasons = (f"\n  {name}: {reason}" for name, reason in contest.get("no_winner", {}).items())
-        show(printable(f"winner: {contest.get('winner', 'none')}{''.join(reasons)}"))
+        reasons = (f"  {name}: {reason}" for name, reason in contest.get("no_winner", {}).items())
+        report(options, contest, [f"winner: {contest.get('winner', 'none')}", *reasons])
     return int("winner" not in contest if contest else any(record.status is not Status.FINISHED for record in records))
+
+
+def _carry_out(edit: Edit, options: argparse.Namespace, purpose: str) -> None:
+    if options.dry_run:
+        show(edit.diff())
+    else:
+        edit.apply(purpose)
 
 
 async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> int:
@@ -9991,14 +9945,13 @@ async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> in
         show(f"{name}: {', '.join(edit.path for edit in needed) or 'nothing to change'}")
     carried = wiring.carried_over() if purpose == "setup" else []
     for edit in (*edits, *carried):
-        show(edit.diff()) if options.dry_run else edit.apply(purpose)
+        _carry_out(edit, options, purpose)
     for edit in carried:
         show(f"{'would be ' if options.dry_run else ''}carried over from the npm package: {edit.path}")
     if not options.dry_run:
         wiring.save_receipt()
     steps = ["Restart your hosts."] if edits and not options.dry_run else []
-    steps += [*(detail for _, detail in wiring.obstacles), *wiring.steps_left] if purpose == "setup" else []
-    steps += [detail for subject, detail in wiring.obstacles if subject == "codex"]
+    steps += [*(detail for _, detail in wiring.obstacles), *wiring.steps_left]
     if steps:
         show("\nLeft to you:\n" + "\n".join(f"- {step}" for step in steps))
     return failed
@@ -10033,6 +9986,24 @@ async def doctor_command(call: Call, options: argparse.Namespace) -> int:
     return int(any(finding.level == "FAIL" for finding in findings))
 
 
+def _instruction_files(call: Call, options: argparse.Namespace) -> list[str]:
+    if getattr(options, "global"):
+        if options.root or options.files or options.copilot or options.cursor:
+            raise Error("--global does not go with --root, --files, --copilot or --cursor")
+        folders = (claude_home(), codex_home(), os.path.join(home_folder(), ".gemini"))
+        return list(map(os.path.join, folders, ("CLAUDE.md", "AGENTS.md", "GEMINI.md")))
+    root = working_folder(options.root, call.folder) if options.root else call.project
+    if not options.root and is_too_wide(root):
+        raise Error(f"{root} is not a project; run this in one, or pass --global")
+    names = [name.strip() for name in (options.files or "AGENTS.md,CLAUDE.md,GEMINI.md").split(",") if name.strip()]
+    extras = {".github/copilot-instructions.md": options.copilot, f".cursor/rules/{NAME}.mdc": options.cursor}
+    names += [name for name, is_wanted in extras.items() if is_wanted or (options.remove and not options.files)]
+    for name in names:
+        if not is_within(resolve(root, name), root):
+            raise Error(f"{name} is outside {root}")
+    return [os.path.join(root, name) for name in names]
+
+
 @command(
     switch("--global", "your own instruction files, not a project's"),
     ("--root", {"metavar": "DIR", "help": "the project; default: this one"}),
@@ -10045,41 +10016,16 @@ async def doctor_command(call: Call, options: argparse.Namespace) -> int:
 )
 async def init_command(call: Call, options: argparse.Namespace) -> int:
     """put a short managed block in the files that instruct your assistant"""
-    if getattr(options, "global"):
-        if options.root or options.files or options.copilot or options.cursor:
-            raise Error("--global does not go with --root, --files, --copilot or --cursor")
-        folders = {
-            "CLAUDE.md": claude_home(),
-            "AGENTS.md": codex_home(),
-            "GEMINI.md": os.path.join(home_folder(), ".gemini"),
-        }
-        paths = [os.path.join(folder, name) for name, folder in folders.items()]
-    else:
-        root = working_folder(options.root, call.folder) if options.root else call.project
-        if not options.root and is_too_wide(root):
-            raise Error(f"{root} is not a project; run this in one, or pass --global")
-        everywhere = options.remove and not options.files
-        names = [name.strip() for name in (options.files or "AGENTS.md,CLAUDE.md,GEMINI.md").split(",") if name.strip()]
-        extras = {".github/copilot-instructions.md": options.copilot, f".cursor/rules/{NAME}.mdc": options.cursor}
-        names += [name for name, is_wanted in extras.items() if is_wanted or everywhere]
-        paths = [os.path.join(root, name) for name in names]
-        if outside := [path for path in paths if not is_within(os.path.realpath(path), root)]:
-            raise Error(f"{outside[0]} is outside {root}")
-    changes = [
-        block_edit(path, remove=options.remove) for path in {os.path.realpath(path): path for path in paths}.values()
-    ]
-    for _, edit in changes:
-        if (
-            edit.old != edit.new
-            and os.path.exists(edit.path)
-            and not os.stat(edit.path).st_mode & 0o200
-            and not options.force
-        ):
+    distinct = {os.path.realpath(path): path for path in _instruction_files(call, options)}
+    changes = [block_edit(path, remove=options.remove) for path in distinct.values()]
+    edits = [edit for _, edit in changes if edit.old != edit.new]
+    for edit in edits:
+        if not options.force and os.path.exists(edit.path) and not os.stat(edit.path).st_mode & stat.S_IWUSR:
             raise Error(f"{edit.path} is read-only; pass --force to change it")
+    for edit in edits:
+        _carry_out(edit, options, "init")
     for word, edit in changes:
         show(f"{'would be ' if options.dry_run else ''}{word}: {edit.path}")
-        if edit.old != edit.new:
-            show(edit.diff()) if options.dry_run else edit.apply("init")
     return 0
 
 
@@ -10162,7 +10108,7 @@ async def deny_command(call: Call, options: argparse.Namespace) -> int:
 async def diff_command(call: Call, options: argparse.Namespace) -> int:
     """print the patch of a worktree agent"""
     patch = read_bytes(await current_patch(call, call.find(options.id), refresh=True))
-    show(to_text(patch), end="") if sys.stdout.isatty() else sys.stdout.buffer.write(patch)
+    sys.stdout.buffer.write(to_bytes(printable(to_text(patch))) if sys.stdout.isatty() else patch)
     return 0
 
 
@@ -10237,14 +10183,11 @@ async def route_command(call: Call, options: argparse.Namespace) -> int:
     plan = await planner.route(await planner.plan(task), branch)
     main = [route.provider for route in plan.routes if route.provider not in SPARE_PROVIDERS]
     catalog, failures = await call.supervisor.providers.catalog(dict.fromkeys(main), call.folder, fresh=True)
-    spare = (
-        dict.fromkeys(SPARE_PROVIDERS, "used only when asked for, or when nothing else is signed in") if catalog else {}
-    )
+    spare = dict.fromkeys(SPARE_PROVIDERS if catalog else (), "only when asked for, or when nothing else is signed in")
     reasons = spare | dict(plan.passed_over) | failures
+    skipped = [route for route in wanted_routes(task, branch, plan.config) if route.provider in reasons]
     rows = []
-    for route in dict.fromkeys(
-        (*plan.routes, *(r for r in wanted_routes(task, branch, plan.config) if r.provider in reasons))
-    ):
+    for route in dict.fromkeys((*plan.routes, *skipped)):
         named = resolve_route(route, catalog[route.provider]) if route.provider in catalog else route
         rows.append(named._asdict() | {"skipped": reasons.get(route.provider, "")})
     lines = table([("PROVIDER", "MODEL", "EFFORT", "SKIPPED"), *dict.fromkeys(tuple(row.values()) for row in rows)])
@@ -10275,11 +10218,8 @@ async def trust_command(call: Call, options: argparse.Namespace) -> int:
     set_trust(paths, trusted=not options.revoke)
     granted = {path: [*(rule.text for rule in found.allow), *found.folders] for path, found in zip(paths, rules)}
     word = "revoked" if options.revoke else "trusted"
-    return report(
-        options,
-        {word: granted},
-        (f"{word}: {path}: {', '.join(texts) or 'no allow rules'}" for path, texts in granted.items()),
-    )
+    lines = (f"{word}: {path}: {', '.join(texts) or 'no allow rules'}" for path, texts in granted.items())
+    return report(options, {word: granted}, lines)
 
 
 @command(AS_JSON)
@@ -10300,11 +10240,8 @@ async def config_command(call: Call, options: argparse.Namespace) -> int:
     rows += [(kind, entry["rule"], entry["source"]) for kind, entries in rules.items() for entry in entries]
     rows += [("readable", folder, "additionalDirectories") for folder in policy.rules.folders]
     rows += [("untrusted", "its allow rules are ignored", path) for path in untrusted]
-    return report(
-        options,
-        {**settings, "rules": rules, "additionalDirectories": policy.rules.folders, "untrusted": untrusted},
-        table(rows),
-    )
+    data = {**settings, "rules": rules, "additionalDirectories": policy.rules.folders, "untrusted": untrusted}
+    return report(options, data, table(rows))
 
 
 def run_hook(words: Sequence[str]) -> None:
@@ -10324,9 +10261,8 @@ def parse_command_line(words: Sequence[str]) -> argparse.Namespace:
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
-            message += (
-                " (put quotes around text with spaces)" if re.match("unrecognized arguments: [^-]", message) else ""
-            )
+            if re.match("unrecognized arguments: [^-]", message):
+                message += " (put quotes around text with spaces)"
             self.exit(2, f"{NAME}: {printable(message)}; see `{self.prog} --help`\n")
 
     parser = Parser(

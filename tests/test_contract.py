@@ -41,6 +41,7 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
 
 def test_an_agent_whose_cli_lost_the_conversation_is_given_its_task_again(world, provider, host):
     agent = host.run("remember PLUM")["id"]
+    eventually(lambda: provider != "codex" or list(world.home.glob(".codex/archived_sessions/*")))
     host.close()
     eventually(lambda: not world.processes())
     for folder in (".claude/projects", ".codex/archived_sessions", ".codex/sessions", ".gemini/tmp", ".local/share"):

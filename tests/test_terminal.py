@@ -54,6 +54,7 @@ def test_top_shows_every_server_and_a_key_answers_a_request(world, standin, term
     top.press("a")
     top.shows("asks: touch no")
     top.press("d")
+    eventually(lambda: other.status("asker") == "finished")
     assert other.end("asker")["denied"] and world.has("yes") and not world.has("no")
     top.press("q")
     top.shows("exit 0")
