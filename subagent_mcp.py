@@ -1180,7 +1180,7 @@ def shown_path(path: str, folder: str) -> str:
 
 
 def program_folders() -> list[str]:
-    """PATH, then where `setup` saw the CLIs, then the usual places: a desktop app gives us a thin PATH."""
+    """PATH, then the PATH that `setup` saw, then the usual places: a desktop app gives us a thin PATH."""
     seen_at_setup = load(state_path("setup.json")).get("folders", [])
     folders = [*os.get_exec_path(), *seen_at_setup, *map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)]
     return [folder for folder in dict.fromkeys(folders) if os.path.isabs(folder)]
@@ -4904,12 +4904,10 @@ class CodexDriver(Driver):
         config = (yield "config/read", {"cwd": self.session.cwd})["config"]
         hooks = yield "hooks/list", {"cwds": [self.session.cwd]}
         self._config = self._gated_config(config, [hook["key"] for entry in hooks["data"] for hook in entry["hooks"]])
-        models = [
-            Model(
-                entry["id"], (), [e["reasoningEffort"] for e in entry["supportedReasoningEfforts"]], entry["isDefault"]
-            )
-            for entry in (yield "model/list", {})["data"]
-        ]
+        models = []
+        for entry in (yield "model/list", {})["data"]:
+            efforts = [each["reasoningEffort"] for each in entry["supportedReasoningEfforts"]]
+            models.append(Model(entry["id"], (), efforts, entry["isDefault"]))
         if config.get("model") and config.get("model_provider") not in (None, "openai"):
             models = models if any(model.id == config["model"] for model in models) else [Model(config["model"])]
         self.events.append(Listed(models))
@@ -4936,6 +4934,9 @@ class CodexDriver(Driver):
             "agents.enabled": False,
             "web_search": "disabled",
             "notify": [],
+            # Commands get the environment that checks get, and no alias or function that the gate knows nothing of.
+            "allow_login_shell": False,
+            "features.shell_snapshot": False,
             "project_doc_max_bytes": 0,
             "shell_environment_policy.set": dict(session.environment),
             "default_permissions": ":read-only",  # to start writable would mark the project as trusted, for good
@@ -9468,8 +9469,7 @@ class Wiring:
         return edits
 
     def save_receipt(self) -> None:
-        programs = (find_program(name, program_folders()) for name in (*PROVIDER_NAMES, "node", "git"))
-        folders = list(dict.fromkeys(os.path.dirname(path) for path in programs if path))
+        folders = list(filter(os.path.isdir, program_folders()))
         save(state_path("setup.json"), self.receipt | {"folders": folders})
 
 
