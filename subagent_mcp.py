@@ -2709,7 +2709,7 @@ HARMLESS_VARIABLES = (
     r"LANG|LC_[A-Z]+|TZ|TERM|COLUMNS|CI|NO_COLOR|FORCE_COLOR|NODE_ENV|RUST_BACKTRACE|RUST_LOG|CGO_ENABLED|GOOS|GOARCH"
     r"|PYTHON(PATH|UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
 )
-PUBLIC_VARIABLES = HARMLESS_VARIABLES + r"|PATH|PWD|OLDPWD|HOME|USER|SHELL|TMPDIR|VIRTUAL_ENV|[^A-Z]+"
+PUBLIC_VARIABLES = HARMLESS_VARIABLES + r"|PATH|PWD|OLDPWD|HOME|USER|SHELL|TMPDIR|VIRTUAL_ENV|\W|\d"
 POWERSHELL_READS = {"get-content": "cat", "get-childitem": "ls", "get-location": "pwd", "type": "cat", "dir": "ls"}
 POWERSHELL_READS.update({name: name for name in ("cat", "ls", "pwd", "git", "rg")})
 
@@ -2787,9 +2787,12 @@ class LineStudy:
         words = command.words
         while words and words[0].bare in KEYWORDS:
             self._branches, words = True, words[1:]
-        if private := [name for name in command.variables if not re.fullmatch(PUBLIC_VARIABLES, name)]:
+        for name in [name for name in command.variables if not re.fullmatch(PUBLIC_VARIABLES, name)][:20]:
             self.effects.append(Effect("Read", cwd))
-            self.effects[-1].secret = f"it reads ${private[0]} from the environment"
+            if name.isupper():
+                self.effects[-1].secret = f"it reads ${name} from the environment"
+            else:  # most likely the line's own, but it could be npm_config_token
+                self.effects[-1].cannot_read(f"it uses ${name}")
         if command.doubt:
             self.effects.append(Effect("Bash", cwd).cannot_read(command.doubt))
         if not words:

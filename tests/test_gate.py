@@ -175,6 +175,7 @@ def test_secrets_park_by_every_way_in_and_wide_grants_do_not_lift_that(world, ga
         env
         printenv API_KEY
         echo $API_KEY
+        echo $npm_config_token
         cat /proc/self/environ
         jq -n env
         cat $(echo .env)
