@@ -4181,6 +4181,7 @@ class Record:
         self.pick = ""
         self.remembered: list[list[str]] = []  # approvals with the scope "agent"
         self.worktree: Json = {}
+        self.merged_from: list[str] = []  # the starting tree of each of its worktrees that was merged
         self.begin_run()
 
     def begin_run(self) -> None:
@@ -4222,7 +4223,8 @@ class Record:
 
     @property
     def has_unmerged_work(self) -> bool:
-        return self.worktree.get("state") in ("open", "kept") and bool(self.worktree.get("files"))
+        facts = self.worktree
+        return facts.get("state") in ("open", "kept") and bool(facts.get("files") or facts.get("redo"))
 
     @property
     def label(self) -> str:
@@ -4257,6 +4259,10 @@ class Record:
 
     def task(self) -> Json:
         return load(self.path("task.json"))
+
+    def note_denial(self, denial: str) -> None:
+        if denial and denial not in self.denied and len(self.denied) < 10:
+            self.denied.append(denial)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings and len(self.warnings) < 5:
@@ -4428,6 +4434,7 @@ class Asked(NamedTuple):
 
 class Withdrawn(NamedTuple):
     ticket: str
+    denial: str = ""  # if the CLI itself refused the action
 
 
 class Called(NamedTuple):
@@ -4627,7 +4634,7 @@ class ClaudeDriver(Driver):
             "--effort": route.effort in EFFORTS and route.effort,
             "--resume": session.resume,
             "--json-schema": session.schema and session.schema.get("type") == "object" and compact(session.schema),
-            "--max-budget-usd": session.budget and session.budget + session.spent_before,
+            "--max-budget-usd": session.budget,
             "--mcp-config": session.tools
             and compact({"mcpServers": {self.SERVER: {"type": "sdk", "name": self.SERVER}}}),
         }
@@ -5376,6 +5383,7 @@ exit 126
         super().__init__(session)
         self._inputs: dict[str, Json] = {}
         self._incomplete: dict[str, Json] = {}
+        self._answered: set[str] = set()
         self._approved: deque[str] = deque(maxlen=2 * MAX_PARKED)
 
     def arguments(self) -> list[str]:
@@ -5426,10 +5434,24 @@ exit 126
             if message := self._incomplete.pop(call_id, None):
                 self._on_permission(message, message["params"]["toolCall"])
         elif update.get("status") in ("completed", "failed"):
-            self._inputs.pop(call_id, None)
+            given = self._inputs.pop(call_id, {})
+            if call_id not in self._answered and "rejected permission" in compact(update):
+                self._on_dropped(call_id, given)
+
+    def _on_dropped(self, call_id: str, given: Json) -> None:
+        """When one call is refused, opencode refuses all that wait beside it."""
+        self._answered.add(call_id)
+        asked = {request["params"]["toolCall"]["toolCallId"]: ticket for ticket, request in self._requests.items()}
+        what = one_line(given.get("command") or given.get("filePath") or "a tool call", 120)
+        self.events.append(Withdrawn(asked.get(call_id, ""), f"{what}: dropped by opencode along with a denied call"))
+        if waiting := self._incomplete.pop(call_id, None):
+            self._reply(waiting, {"outcome": {"outcome": "cancelled"}})
 
     def _on_permission(self, message: Json, call: Json) -> None:
         cwd, kind, given = self.session.cwd, call.get("kind"), self._inputs.get(call["toolCallId"])
+        if call["toolCallId"] in self._answered and given is None:
+            self._reply(message, {"outcome": {"outcome": "cancelled"}})
+            return
         if given is None:  # the path or the folder is only in an update, which may come after the question
             self._incomplete[call["toolCallId"]] = message
             return
@@ -5449,6 +5471,7 @@ exit 126
 
     def _answer(self, request: Json, allowed: bool, text: str) -> None:
         call = request["params"]["toolCall"]
+        self._answered.add(call["toolCallId"])
         if allowed and call.get("kind") == "execute":
             self._approved.append((call["rawInput"]["command"] + "\n").replace("\n", "\x01") + "\n")
             self.events.append(SaveFile("approved", "".join(self._approved)))
@@ -5726,6 +5749,7 @@ class Conversation:
 
     async def ask(self, text: str) -> None:
         if self._failure:
+            self.driver.unheard["too late"] = text
             raise self._failure
         self._turn = Future()
         self.act(partial(self.driver.say, text))
@@ -6062,6 +6086,7 @@ class Worktree:
     contains    by agent, in order: the steps of its dependencies, which lead from `base` to `start`
     tree        as last captured; `files`, `lines` and `repositories` describe the way there from `base`
     conflicts   the files that stopped the last merge
+    redo        after that, until the agent has answered: those files, and the patch that holds its work on them
     """
 
     def __init__(self, record: Record) -> None:
@@ -6105,7 +6130,7 @@ class Worktree:
     async def prepare(self, dependencies: Sequence[Record]) -> str:
         """Get ready for a run. Returns what the agent must be told."""
         if self.is_open and not self.facts.get("conflicts") and os.path.isdir(self.path):
-            return ""
+            return self._news()
         await self.refresh()
         has_work = self._record.has_unmerged_work
         await self.remove("kept" if has_work else "removed")
@@ -6121,14 +6146,15 @@ class Worktree:
             await self._check_out(head, tree)
             await self._copy_included(user.git)
         note = "Your worktree has been remade from the project as it is today." if self._record.session else ""
-        note += self._set_aside(conflicts) if conflicts else ""
+        redo = self._set_aside(conflicts) if conflicts else self.facts.get("redo", {}) if has_work else {}
         remove_file(self.patch_path)
         self.facts.clear()
+        self.facts["redo"] = redo
         self.facts.update(
             state="open", git=git_folders(self.path)[0], base=base, start=start, tree=tree, contains=steps
         )
         self._record.save()
-        return note
+        return note + self._news()
 
     @staticmethod
     async def _with_dependencies(user: Snapshot, tree: str, steps: Mapping[str, Step]) -> str:
@@ -6159,14 +6185,22 @@ class Worktree:
         if self._submodules():
             self._record.warn("submodule folders are empty in the worktree, and changes in them are not merged")
 
-    def _set_aside(self, conflicts: Sequence[str]) -> str:
+    def _set_aside(self, conflicts: Sequence[str]) -> Json:
         kept = self._record.path(f"diff-{self._record.run - 1}.patch")
         replace_file(self.patch_path, kept)
-        self._record.warn(f"its work in {len(conflicts)} conflicting file(s) must be redone; the old patch is {kept}")
-        parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(kept)))
-        wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in conflicts)]
+        return {"files": conflicts, "patch": kept}
+
+    def _news(self) -> str:
+        """What a conflict left to be redone. It is told at every run until one has answered."""
+        if not (redo := self.facts.get("redo")):
+            return ""
+        self._record.warn(
+            f"its work in {len(redo['files'])} file(s) had to be redone; the old patch is {redo['patch']}"
+        )
+        parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(redo["patch"])))
+        wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in redo["files"])]
         patch = clip("".join(wanted or parts), 60_000)
-        return f" It holds your changes, except in {', '.join(conflicts)}, which conflicted. Redo these:\n{patch}"
+        return f" Your changes to {', '.join(redo['files'])} conflicted and are not in it. Redo these:\n{patch}"
 
     async def _copy_included(self, git: Git) -> None:
         """Bring the ignored files that `.worktreeinclude` names, and list them, to keep them out of the diff."""
@@ -6284,6 +6318,8 @@ class Worktree:
 
     async def remove(self, state: str) -> None:
         self.facts["state"] = state
+        if state == "merged":
+            self._record.merged_from.append(self.facts["start"])
         self._record.save()
         if os.path.lexists(os.path.dirname(self.path)):
             if os.path.isdir(self.origin):
@@ -6295,11 +6331,13 @@ class Worktree:
 def unmerged_steps(records: Iterable[Record]) -> dict[str, Step]:
     """The work of these agents and of their dependencies, each once and in order, less what is merged already."""
     steps: dict[str, Step] = {}
-    for record in (record for record in records if record.worktree.get("state") in ("open", "kept")):
-        for agent_id, step in record.worktree["contains"].items():
-            if not (other := Record.load(agent_id)) or other.worktree.get("state") != "merged":
+    for record in records:
+        facts = record.worktree
+        own = {record.id: (facts["start"], facts["tree"])} if facts.get("state") in ("open", "kept") else {}
+        for agent_id, step in (facts.get("contains", {}) | own).items() if facts.get("state") != "merged" else ():
+            other = record if agent_id in own else Record.load(agent_id)
+            if agent_id in own or not other or step[0] not in other.merged_from:
                 steps.setdefault(agent_id, step)
-        steps.setdefault(record.id, (record.worktree["start"], record.worktree["tree"]))
     return steps
 
 
@@ -6833,9 +6871,7 @@ class Warden:
             self._record.log(verdict.word, f"{summary} [{verdict.reason}]")
         allowed, reason = await self._claim_and_ask(action, verdict)
         if not allowed:
-            denial = f"{headline}: {one_line(reason, 160)}"
-            if len(self._record.denied) < 10 and denial not in self._record.denied:
-                self._record.denied.append(denial)
+            self._record.note_denial(f"{headline}: {one_line(reason, 160)}")
             return False, f"Denied: {headline}: {reason}"
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
@@ -6988,6 +7024,7 @@ class Verifier:
         worktree, complaint = Worktree(self._record), ""
         self._record.checks = []
         if worktree.is_open:
+            worktree.facts.pop("redo", None)
             await worktree.capture()
             if not self._plan.policy.read_only and (problems := worktree.problems(self._plan.task)):
                 return "The diff is not valid: " + "; ".join(problems)
@@ -7352,8 +7389,10 @@ class Run:
             record.usage = {key: round(record.usage.get(key, 0) + value, 6) for key, value in event._asdict().items()}
         elif isinstance(event, (Asked, Called)):
             self._questions[event.ticket] = Task(self._reply(talk, event))
-        elif isinstance(event, Withdrawn) and event.ticket in self._questions:
-            self._questions[event.ticket].interrupt(Error("the agent withdrew the request"))
+        elif isinstance(event, Withdrawn):
+            record.note_denial(event.denial)
+            if event.ticket in self._questions:
+                self._questions[event.ticket].interrupt(Error("the agent withdrew the request"))
         self.supervisor.on_activity(record)
 
     def _keep_answer(self) -> None:
@@ -7598,7 +7637,7 @@ async def prune(supervisor: Supervisor, config: Json) -> Json:
                 worktree = Worktree(record)
                 worktree.insist_on_vacancy()
                 await worktree.refresh()
-                if not worktree.is_open or not worktree.facts.get("files"):
+                if not worktree.is_open or not record.has_unmerged_work:
                     await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
                     trees += 1
     return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
@@ -7851,6 +7890,8 @@ async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, pa
         await worktree.refresh()
         if "files" not in worktree.facts:
             raise Error(f"the worktree of {record.label} is gone, and its work was never captured")
+        if redo := worktree.facts.get("redo"):
+            raise Error(f"{record.label} has not yet redone its work in {redo['files'][0]}; send it a message first")
         for name in worktree.facts["files"]:
             if is_secret(os.path.join(worktree.path, name)):
                 raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 import urllib.request
 from pathlib import Path
 
@@ -229,3 +230,13 @@ def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, 
     [port] = [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(f"http://127.0.0.1:{port}/session")
+
+
+def test_the_calls_that_opencode_drops_with_a_denied_one_are_reported(world, install, host):
+    install("opencode")
+    agent = host.launch(script({"tool": "bash", "input": [{"command": f"touch f{n}"} for n in range(3)]}))
+    host.parked(agent)
+    time.sleep(1)  # so that all three are waiting inside opencode
+    host.call("respond_permission", agent_id=agent, decision="deny")
+    eventually(lambda: host.status(agent) == "finished")
+    assert sorted(denial.split(":")[0] for denial in host.end(agent)["denied"]) == ["touch f0", "touch f1", "touch f2"]

@@ -72,6 +72,8 @@ def test_a_budget_ends_the_run_and_a_follow_up_gets_a_fresh_one(world, both, hos
     one_request = host.run(script("done"), provider="claude", task_category="coding")["usage"]["cost_usd"]
     again = host.follow_up(end["id"], script({"sh": "ls"}, "done"))
     assert again["status"] == "finished" and again["usage"]["cost_usd"] == pytest.approx(2 * one_request)
+    third = host.follow_up(end["id"], script(*[{"sh": "ls"}] * 30, "done"))
+    assert third["usage"]["cost_usd"] == pytest.approx(end["usage"]["cost_usd"])
     with pytest.raises(ToolError, match="codex: cannot honour max_cost_usd"):
         host.launch("x", provider="codex", max_cost_usd=1)
 
@@ -251,6 +253,16 @@ def test_a_message_that_was_never_read_is_reported(world, standin, host):
     host.call("send_message", agent_id=agent, message="too late")
     world.write("go", "")
     assert host.end(agent)["undelivered"] == ["too late"]
+
+
+def test_a_message_to_a_cli_that_died_during_the_checks_is_reported(world, standin, host):
+    steps = script("done", {"at_once": True, "exit": 1})
+    agent = host.launch(steps, checks=["touch began; until test -e go; do sleep 0.05; done"])
+    eventually(lambda: world.has("began") and not any("bin/claude" in line for line in world.processes().values()))
+    time.sleep(0.3)
+    host.call("send_message", agent_id=agent, message="MEDLAR")
+    world.write("go", "")
+    assert host.end(agent)["undelivered"] == ["MEDLAR"]
 
 
 def test_an_end_that_was_not_collected_survives_a_follow_up(standin, host):

@@ -94,8 +94,8 @@ def test_a_placement_that_cannot_be_met_is_an_error(world, standin, host):
 def farm(world):
     """Two SSH servers, `one` and `two`, and a host `dead` where nothing listens. Yields a function to set them up."""
     sshd, ports = daemon("sshd"), {name: free_port() for name in ("one", "two", "dead")}
-    need(os.path.isdir("/run/sshd") or world.execute("mkdir", "/run/sshd").returncode == 0, "/run/sshd")
-    need(os.getuid() or os.stat("/run/sshd").st_uid == 0, "a real root, for sshd")
+    need(os.getuid() == 0, "root, for sshd")
+    os.makedirs("/run/sshd", exist_ok=True)
     key = world.root / "key"
     world.execute("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
     far_side = " ".join(f"{name}={value}" for name, value in world.env.items() if name not in KEYS)
@@ -173,7 +173,7 @@ def test_a_missing_remote_workspace_is_an_error_and_never_a_local_run(world, sta
 @pytest.fixture
 def cluster(world):
     munged, controller, node = map(daemon, ("munged", "slurmctld", "slurmd"))
-    need(os.stat("/").st_uid == os.getuid() == 0, "a real root, for Slurm")
+    need(os.getuid() == 0, "root, for Slurm")
     state, name = world.root / "slurm", socket.gethostname().partition(".")[0]
     settings = {
         "ClusterName": "lab",

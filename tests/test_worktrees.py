@@ -157,8 +157,10 @@ def test_a_conflict_changes_nothing_and_the_agent_can_redo_its_work(world, stand
     before = contents(world.project)
     assert host.call("merge_agent", agent_id=agent)["conflicts"] == ["app.txt"]
     assert world.cli("merge", agent).returncode == 1 and contents(world.project) == before
+    assert world.serve(env={"STANDIN_DIES": "1"}).follow_up(agent, "redo it")["status"] == "errored"
+    assert "not yet redone" in world.cli("merge", agent).stderr
     host.follow_up(agent, script({"force": "sed -i 's/^user$/user and agent/' app.txt"}, "redone"))
-    assert "+agent" in host.whole(agent, "log") and "diff-1.patch" in host.end(agent)["warnings"][0]
+    assert host.whole(agent, "log").count("+agent") == 2 and "diff-1.patch" in host.end(agent)["warnings"][0]
     assert host.call("merge_agent", agent_id=agent) == {"merged": ["app.txt", "other.txt"]}
     assert "user and agent" in world.read("app.txt") and world.read("other.txt") == "o\nmore\n"
 
@@ -224,8 +226,9 @@ def test_merging_a_dependency_and_then_its_dependent_gives_the_dependents_result
     host.call(
         "launch_agents", tasks=[tasks[0] | {"isolation": "worktree"}, tasks[1] | {"depends_on": ["a"]}], wait_s=60
     )
-    for name in "ab":
-        host.call("merge_agent", agent_id=name)
+    host.call("merge_agent", agent_id="a")
+    host.follow_up("a", script("an answer to a question"))
+    host.call("merge_agent", agent_id="b")
     assert world.git("status", "--porcelain") == "?? b\n"
 
 
@@ -315,6 +318,17 @@ def test_dependents_see_unmerged_edits_and_their_diff_includes_them(world, stand
     assert host.call("merge_agent", agent_id="join") == {"merged": ["both", "copy", "made"]}
     assert world.read("both") == "left\ntop\n"
     assert_nothing_stray(world)
+
+
+def test_work_passes_through_a_reviewer_to_the_task_after_it(world, standin, host):
+    world.commit()
+    tasks = [
+        {"name": "make", "prompt": script({"force": "echo made > a"}, "done"), "isolation": "worktree"},
+        {"name": "review", "prompt": script("fine"), "read_only": True, "depends_on": ["make"]},
+        {"name": "fix", "prompt": script({"force": "cp a b"}, "done"), "depends_on": ["review"]},
+    ]
+    host.call("launch_agents", tasks=tasks, wait_s=60)
+    assert host.call("merge_agent", agent_id="fix") == {"merged": ["a", "b"]}
 
 
 def test_dependencies_whose_patches_clash_end_in_conflict(world, standin, host):

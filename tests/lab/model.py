@@ -4,7 +4,7 @@ A prompt carries its own script, made by `script(...)`. Each step is a dict:
 
     {"read": PATH}  {"write": PATH, "text": T}  {"edit": PATH, "old": A, "new": B}  {"sh": COMMAND}
     {"call": TOOL, "input": {...}}      one of subagent-mcp's tools
-    {"tool": NAME, "input": ...}        a native tool, by its own name
+    {"tool": NAME, "input": ...}        a native tool, by its own name; for opencode, a list is several calls
     {"say": TEXT, "times": N}           answer; {"echo": True} answers with the last tool result
     {"http": STATUS}                    fail, on every retry too
     {"sleep": SECONDS}  {"hold": NAME}  delay the next step; a hold lasts until `release(NAME)`
@@ -188,9 +188,10 @@ class Chat:
     @staticmethod
     def events(body, text, call):
         delta = {"role": "assistant", "content": text}
-        if call:
-            function = {"name": call[0], "arguments": json.dumps(call[1])}
-            delta["tool_calls"] = [{"index": 0, "id": new_id("call"), "type": "function", "function": function}]
+        for index, given in enumerate((call[1] if isinstance(call[1], list) else [call[1]]) if call else ()):
+            function = {"name": call[0], "arguments": json.dumps(given)}
+            made = {"index": index, "id": new_id("call"), "type": "function", "function": function}
+            delta.setdefault("tool_calls", []).append(made)
         yield {
             "id": new_id("chat"),
             "choices": [{"index": 0, "delta": delta, "finish_reason": "tool_calls" if call else "stop"}],
