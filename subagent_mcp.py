@@ -4397,6 +4397,7 @@ class Session(NamedTuple):
     offers: Callable[[str], bool] = bool  # whether to offer a native tool of this name
     closed_paths: Sequence[str] = ()
     git_folders: Sequence[str] = ()
+    shell_folders: Sequence[str] = ()  # where a program called bash can be taken for bash
     network: bool = True
     is_confined: bool = False  # by our sandbox
     environment: Mapping[str, str] = {}
@@ -5129,7 +5130,12 @@ class CodexDriver(Driver):
         with suppress(ValueError):
             words = shlex.split(line) if len(line) <= MAX_COMMAND_CHARS else [""]
             folder, shell = os.path.split(words[0])
-            if len(words) == 3 and shell in SHELLS and folder in SYSTEM_FOLDERS and words[1] in ("-c", "-lc"):
+            if (
+                len(words) == 3
+                and shell in SHELLS
+                and folder in self.session.shell_folders
+                and words[1] in ("-c", "-lc")
+            ):
                 line = words[2].removeprefix(self.PREFIX)
             elif re.fullmatch(r"(?i)(powershell|pwsh)(\.exe)?", shell) and words[1:-1] in (
                 ["-Command"],
@@ -6557,6 +6563,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
     closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
     if plan.placement.is_remote:  # we cannot see which of them exist there
         closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
+    shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
     trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
 
     def offers(tool: str) -> bool:
@@ -6580,6 +6587,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
         closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
         is_confined=is_confined,
         git_folders=git_folders(policy.root),
+        shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
         environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
     )

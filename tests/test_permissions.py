@@ -1,12 +1,15 @@
 """The gate at work on real agents."""
 
 import json
+import os
 import tarfile
 
 import pytest
 from lab.client import ToolError, eventually, only_end
 from lab.model import script
 from lab.world import SECRET
+
+import subagent_mcp as product
 
 
 def twelve_actions(world):
@@ -91,6 +94,19 @@ def test_an_approved_codex_command_runs_once_and_cannot_read_keys(world, install
     world.write("job.sh", "echo ran >> count\ncat ~/.ssh/id_rsa\n")
     host.answer_all(host.launch(script({"sh": "sh job.sh"}, "done")), "allow")
     assert world.read("count") == "ran\n" and SECRET not in world.model.heard()
+
+
+def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, inside):
+    folders = [world.bin, world.project / "bin", world.root / "elsewhere"]
+    os.environ["PATH"] += f":{folders[1]}"
+    plan = product.loop.run(product.new_supervisor().planner().plan({"prompt": "x", "cwd": str(world.project)}))
+    driver = product.CodexDriver(
+        product.session_for(plan, product.Record("0" * 8, ""), product.Route("codex", "", ""), [])
+    )
+    for number, folder in enumerate(folders):
+        request = {"command": f"{folder}/bash -c ':;ls'"}
+        driver.receive({"id": number, "method": "item/commandExecution/requestApproval", "params": request})
+    assert [event.action.text == "ls" for event in driver.events] == [True, False, False]
 
 
 def test_an_approved_commit_and_package_install_work(world, main_provider, host):
