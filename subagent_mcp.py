@@ -4471,7 +4471,7 @@ class Refused(Error):
 def failure_from(message: str, reset_at: float = 0) -> Failure:
     """Tell a provider's failures apart by what they say."""
     kinds = {
-        "forgotten": r"no conversation found|no rollout found|session \S+ is archived|cannot load the session",
+        "forgotten": r"no conversation found|no rollout found|session \S+ is archived",
         "rate_limit": r"\b429\b|rate.?limit|usage.?limit|quota|too many requests|billing",
         "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
     }
@@ -5207,8 +5207,9 @@ class AcpDriver(Driver):
             try:
                 reply = yield "session/load", {**place, "sessionId": self.session.resume}
             except Refused as error:
-                is_unknown = failure_from(str(error)).kind == "provider"
-                raise Refused(f"{'cannot load the session: ' if is_unknown else ''}{error}") from None
+                if failure_from(str(error)).kind != "provider":
+                    raise
+                raise Failure("forgotten", one_line(f"cannot load the session: {error}", 300)) from None
         else:
             reply = yield "session/new", place
             self.session_id = reply["sessionId"]
