@@ -4222,9 +4222,13 @@ class Record:
         return self.status in LIVE
 
     @property
+    def awaits_merge(self) -> bool:
+        """It has a worktree or a kept patch, empty or not, that was neither merged nor thrown away."""
+        return self.worktree.get("state") in ("open", "kept")
+
+    @property
     def has_unmerged_work(self) -> bool:
-        facts = self.worktree
-        return facts.get("state") in ("open", "kept") and bool(facts.get("files") or facts.get("redo"))
+        return self.awaits_merge and bool(self.worktree.get("files") or self.worktree.get("redo"))
 
     @property
     def label(self) -> str:
@@ -6340,11 +6344,14 @@ def unmerged_steps(records: Iterable[Record]) -> dict[str, Step]:
     steps: dict[str, Step] = {}
     for record in records:
         facts = record.worktree
-        own = {record.id: (facts["start"], facts["tree"])} if facts.get("state") in ("open", "kept") else {}
-        for agent_id, step in (facts.get("contains", {}) | own).items() if facts.get("state") != "merged" else ():
-            other = record if agent_id in own else Record.load(agent_id)
-            if agent_id in own or not other or step[0] not in other.merged_from:
+        if facts.get("state") == "merged":
+            continue
+        for agent_id, step in facts.get("contains", {}).items():
+            dependency = Record.load(agent_id)
+            if not dependency or step[0] not in dependency.merged_from:
                 steps.setdefault(agent_id, step)
+        if record.awaits_merge:
+            steps.setdefault(record.id, (facts["start"], facts["tree"]))
     return steps
 
 
@@ -7888,7 +7895,7 @@ async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, pa
         worktree, state = Worktree(record), record.worktree.get("state")
         if state in ("merged", "discarded"):
             raise Error(f"{record.label} is already {state}")
-        if state not in ("open", "kept"):
+        if not record.awaits_merge:
             raise Error(f"{record.label} has no work in a worktree")
         worktree.insist_on_vacancy()
         if discard:
