@@ -5,29 +5,31 @@ The assistant is the *host*; the CLIs that it hands work to are *agents*. Each s
 only the sections above it, which `scripts/outline` enforces.
 
 Contents
-   1. Errors and limits                       24. The Agent Client Protocol drivers
-   2. Text                                    25. Placements
-   3. JSONC                                   26. Conversations
-   4. Schemas                                 27. Worktrees
-   5. Operating system                        28. Plans
-   6. Files                                   29. Admission
-   7. Config                                  30. Requests
-   8. Event loop                              31. Verifying
-   9. Streams and children                    32. Runs
-  10. Shell reader                            33. Housekeeping
-  11. What programs do                        34. Launching
-  12. What command lines do                   35. Merging
-  13. Permission rules                        36. Reports
-  14. Gate                                    37. Notes
-  15. Secrets that a search could reach       38. Host hooks
-  16. Routing                                 39. Between servers
-  17. The ruleset                             40. Tools
-  18. Claim rules                             41. MCP wire
-  19. The ledger                              42. Wiring into hosts
-  20. Journal                                 43. The managed block
-  21. Drivers                                 44. Doctor
-  22. The Claude Code driver                  45. Terminal
-  23. The Codex driver                        46. Command line
+   1. Errors and limits                      26. Placements
+   2. Text                                   27. Conversations
+   3. JSONC                                  28. Codex's config
+   4. Schemas                                29. Worktrees
+   5. Operating system                       30. Plans
+   6. Files                                  31. Sessions
+   7. Config                                 32. Admission
+   8. Event loop                             33. Requests
+   9. Streams and children                   34. Verifying
+  10. Shell reader                           35. Runs
+  11. What programs do                       36. Housekeeping
+  12. What command lines do                  37. Launching
+  13. Permission rules                       38. Merging
+  14. Gate                                   39. Reports
+  15. Secrets that a search could reach      40. Notes
+  16. Routing                                41. Host hooks
+  17. Profiles                               42. Between servers
+  18. The ruleset                            43. Tools
+  19. Claim rules                            44. MCP wire
+  20. The ledger                             45. Wiring into hosts
+  21. Journal                                46. The managed block
+  22. Drivers                                47. Doctor
+  23. The Claude Code driver                 48. Terminal
+  24. The Codex driver                       49. Command line
+  25. The Agent Client Protocol drivers
 
 Hosts start this program often, so modules that only some requests need are imported where they are used, and
 patterns are compiled at their first use.
@@ -3762,6 +3764,10 @@ def note_rate_limit(provider: str, reset_at: float) -> None:
     save(state_path("limits", provider + ".json"), {"until": until})
 
 
+# ==== Profiles ========================================================================================================
+# Claude Code's agent definitions: a prompt, a model and a list of tools, for any provider.
+
+
 class Profile(NamedTuple):
     prompt: str = ""
     model: str = ""
@@ -5904,6 +5910,9 @@ class Providers:
         return [signature(os.path.realpath(word)) for word in find_cli(provider)]
 
 
+# ==== Codex's config ==================================================================================================
+
+
 async def ask_codex(calls: Sequence[tuple[str, Json]], home: str = "") -> list[Json]:
     """Put requests to a Codex of its own. This is how its TOML is read and written."""
     driver = CodexDriver(Session("ask", "", "", Route("codex", "", "")))
@@ -6526,81 +6535,6 @@ def check_task(task: Json) -> None:
             raise Error(f"output_schema is over the limit of {MAX_REPLY_BYTES} characters")
 
 
-def refuse_secret_imports(policy: Policy) -> None:
-    """Claude loads CLAUDE.md, and whatever that links to or names as @path, before any gate can see it."""
-    names = ("CLAUDE.md", "CLAUDE.local.md", os.path.join(".claude", "CLAUDE.md"))
-    folders = folders_down_to(policy.cwd, policy.root)
-    pending = [os.path.join(folder, name) for folder in folders for name in names]
-    for folder in folders:
-        pending += [
-            os.path.join(top, name)
-            for top, _, files in os.walk(os.path.join(folder, ".claude", "rules"))
-            for name in files
-        ]
-    seen = set()
-    while pending:
-        path = pending.pop()
-        real = os.path.realpath(path)
-        if real not in seen and os.path.isfile(real):
-            seen.add(real)
-            if policy.is_store(real) or policy.is_guarded(real):
-                raise Failure("leak", f"the project's CLAUDE.md would load {real}, which may hold secrets")
-            text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", to_text(read_bytes(real, 0, MB)))
-            imports = re.findall(r"(?<!\w)@([\w./~-]{1,300})", text)
-            pending += [
-                os.path.join(os.path.dirname(at), os.path.expanduser(name)) for name in imports for at in {path, real}
-            ]
-
-
-def project_instructions(policy: Policy, names: Sequence[str]) -> str:
-    found = []
-    for folder in folders_down_to(policy.cwd, policy.root):
-        paths = (os.path.realpath(os.path.join(folder, name)) for name in names)
-        path = next((path for path in paths if os.path.isfile(path)), "")
-        if (
-            path
-            and judge(Action("Read", folder, paths=(path,)), policy._replace(ceiling="auto", tool_lists=())).level
-            == Level.ALLOW
-        ):
-            found.append(f"# Project instructions, from {path}\n{to_text(read_bytes(path, 0, 65536))}\n")
-    return "\n".join([*found, "# Your task"]) if found else ""
-
-
-def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json]) -> Session:
-    policy, is_confined = plan.policy, plan.placement.kind == SANDBOX
-    closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
-    if plan.placement.is_remote:  # we cannot see which of them exist there
-        closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
-    shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
-    trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
-
-    def offers(tool: str) -> bool:
-        kind = parse_rule(tool, "").tool
-        return all(any(rule.covers_tool(kind) for rule in rules) for rules in policy.tool_lists)
-
-    return Session(
-        tag=record.id + random_hex(2),
-        cwd=policy.cwd,
-        root=policy.root,
-        route=route,
-        scratch=record.path("cli"),
-        resume=record.session,
-        system_prompt=plan.profile.prompt,
-        instructions=project_instructions(policy, DRIVERS[route.provider].instruction_files),
-        schema=plan.task.get("output_schema"),
-        budget=plan.task.get("max_cost_usd", 0),
-        spent_before=record.total_cost,
-        tools=tools,
-        offers=offers,
-        closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
-        is_confined=is_confined,
-        git_folders=git_folders(policy.root),
-        shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
-        network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
-        environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
-    )
-
-
 class Planner:
     """Plans the tasks of one call. What is read from disk is read once for all of them."""
 
@@ -6723,6 +6657,85 @@ def dependency_order(tasks: Sequence[Json]) -> list[int]:
 
 def task_label(task: Json, position: int) -> str:
     return f"task {position + 1}" + (f" ({clip(str(task['name']), 64)})" if "name" in task else "")
+
+
+# ==== Sessions ========================================================================================================
+# What a CLI is started with: the project's instructions, its tools, and what is closed to it.
+
+
+def refuse_secret_imports(policy: Policy) -> None:
+    """Claude loads CLAUDE.md, and whatever that links to or names as @path, before any gate can see it."""
+    names = ("CLAUDE.md", "CLAUDE.local.md", os.path.join(".claude", "CLAUDE.md"))
+    folders = folders_down_to(policy.cwd, policy.root)
+    pending = [os.path.join(folder, name) for folder in folders for name in names]
+    for folder in folders:
+        pending += [
+            os.path.join(top, name)
+            for top, _, files in os.walk(os.path.join(folder, ".claude", "rules"))
+            for name in files
+        ]
+    seen = set()
+    while pending:
+        path = pending.pop()
+        real = os.path.realpath(path)
+        if real not in seen and os.path.isfile(real):
+            seen.add(real)
+            if policy.is_store(real) or policy.is_guarded(real):
+                raise Failure("leak", f"the project's CLAUDE.md would load {real}, which may hold secrets")
+            text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", to_text(read_bytes(real, 0, MB)))
+            imports = re.findall(r"(?<!\w)@([\w./~-]{1,300})", text)
+            pending += [
+                os.path.join(os.path.dirname(at), os.path.expanduser(name)) for name in imports for at in {path, real}
+            ]
+
+
+def project_instructions(policy: Policy, names: Sequence[str]) -> str:
+    found = []
+    for folder in folders_down_to(policy.cwd, policy.root):
+        paths = (os.path.realpath(os.path.join(folder, name)) for name in names)
+        path = next((path for path in paths if os.path.isfile(path)), "")
+        if (
+            path
+            and judge(Action("Read", folder, paths=(path,)), policy._replace(ceiling="auto", tool_lists=())).level
+            == Level.ALLOW
+        ):
+            found.append(f"# Project instructions, from {path}\n{to_text(read_bytes(path, 0, 65536))}\n")
+    return "\n".join([*found, "# Your task"]) if found else ""
+
+
+def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json]) -> Session:
+    policy, is_confined = plan.policy, plan.placement.kind == SANDBOX
+    closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
+    if plan.placement.is_remote:  # we cannot see which of them exist there
+        closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
+    shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
+    trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
+
+    def offers(tool: str) -> bool:
+        kind = parse_rule(tool, "").tool
+        return all(any(rule.covers_tool(kind) for rule in rules) for rules in policy.tool_lists)
+
+    return Session(
+        tag=record.id + random_hex(2),
+        cwd=policy.cwd,
+        root=policy.root,
+        route=route,
+        scratch=record.path("cli"),
+        resume=record.session,
+        system_prompt=plan.profile.prompt,
+        instructions=project_instructions(policy, DRIVERS[route.provider].instruction_files),
+        schema=plan.task.get("output_schema"),
+        budget=plan.task.get("max_cost_usd", 0),
+        spent_before=record.total_cost,
+        tools=tools,
+        offers=offers,
+        closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
+        is_confined=is_confined,
+        git_folders=git_folders(policy.root),
+        shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
+        network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
+        environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
+    )
 
 
 # ==== Admission =======================================================================================================
