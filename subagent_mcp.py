@@ -4406,7 +4406,6 @@ class Session(NamedTuple):
     tools: Sequence[Json] = ()  # ours, for an agent that may delegate
     offers: Callable[[str], bool] = bool  # whether to offer a native tool of this name
     closed_paths: Sequence[str] = ()
-    git_folders: Sequence[str] = ()
     shell_folders: Sequence[str] = ()  # where a program called bash can be taken for bash
     network: bool = True
     is_confined: bool = False  # by our sandbox
@@ -4937,7 +4936,8 @@ class CodexDriver(Driver):
         session = self.session
         # Only while some path is denied does Codex never retry outside the sandbox; hence one that matches nothing.
         denied = dict.fromkeys((f"~/.{NAME}-nothing/**", *session.closed_paths), "deny")
-        filesystem = {":root": "write", **dict.fromkeys(session.git_folders, "write"), **denied}
+        # Unless these are writable too, Codex makes them as mount points for each command, and a kill leaves them.
+        writable = dict.fromkeys((":root", *(() if WINDOWS else ("/.git", "/.agents", "/.codex", "/.aws"))), "write")
         group = {"matcher": "Bash", "hooks": [{"type": "command", "command": self.HOOK, "timeout": 600}]}
         trust = {
             "/<session-flags>/config.toml:pre_tool_use:0:0": {"trusted_hash": codex_hook_hash("pre_tool_use", group)}
@@ -4961,7 +4961,7 @@ class CodexDriver(Driver):
             "project_doc_max_bytes": 0,
             "shell_environment_policy.set": dict(session.environment),
             "default_permissions": ":read-only",  # to start writable would mark the project as trusted, for good
-            "permissions": {NAME: {"filesystem": filesystem, "network": {"enabled": session.network}}},
+            "permissions": {NAME: {"filesystem": writable | denied, "network": {"enabled": session.network}}},
         }
 
     def begin(self, route: Route) -> None:
@@ -6731,7 +6731,6 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
         offers=offers,
         closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
         is_confined=is_confined,
-        git_folders=git_folders(policy.root),
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
         environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},

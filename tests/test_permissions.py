@@ -96,6 +96,18 @@ def test_an_approved_codex_command_runs_once_and_cannot_read_keys(world, install
     assert world.read("count") == "ran\n" and SECRET not in world.model.heard()
 
 
+def test_codex_leaves_no_mount_points_behind_when_it_is_killed(world, install, host):
+    install("codex")
+    world.commit()
+    folders = ("/", world.project, world.project / ".git")
+    before = list(map(os.listdir, folders))
+    host.launch(script({"sh": "sleep 773"}), allow=["Bash"])
+    eventually(lambda: world.is_running("sleep 773"))
+    host.kill()
+    eventually(lambda: not world.processes())
+    assert list(map(os.listdir, folders)) == before
+
+
 def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, inside):
     folders = [world.bin, world.project / "bin", world.root / "elsewhere"]
     os.environ["PATH"] += f":{folders[1]}"
@@ -119,6 +131,13 @@ def test_an_approved_commit_and_package_install_work(world, main_provider, host)
     host.answer_all(host.launch(script({"sh": install}, {"sh": "git add -A && git commit -m tiny"}, "done")), "allow")
     assert world.has("node_modules/tiny/package.json")
     assert world.git("log", "-1", "--format=%s") == "tiny\n"
+
+
+def test_an_approved_commit_works_in_a_worktree(world, main_provider, host):
+    world.commit()
+    commit = {"sh": "touch a && git add a && git commit -qm inside && git log -1 --format=made-%s"}
+    end = host.run(script(commit, {"echo": True}), isolation="worktree", allow=["Bash(git:*)"])
+    assert "made-inside" in end["final_output"]
 
 
 def test_a_request_says_what_codexs_sandbox_cannot_give(world, install, host):
