@@ -39,6 +39,7 @@ from __future__ import annotations
 
 import gc
 import heapq
+import io
 import json
 import os
 import re
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 Json = dict[str, Any]
+Prose = Union[str, bytes]  # an agent's text, which stays UTF-8 if it is very long: see `parse_sparingly`
 T = TypeVar("T")
 
 # ==== Errors and limits ===============================================================================================
@@ -83,6 +85,7 @@ PARENT_MARKER = "<this is a request from a parent process>"
 MB = 1024 * 1024
 MAX_REQUEST_BYTES = 16 * MB  # one message from the host
 MAX_MESSAGE_BYTES = 32 * MB  # one message from an agent
+LONG_TEXT_BYTES = MB
 MAX_REPLY_BYTES = 24_000
 MAX_LOG_BYTES = 64 * MB  # past this, an agent's log keeps only the start of each entry
 MAX_SETTINGS_BYTES = 32 * MB
@@ -139,15 +142,15 @@ def report_bug(error: BaseException) -> None:
 
 
 def compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=to_text)
 
 
-def to_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "replace")
+def to_bytes(text: Prose) -> bytes:
+    return text.encode("utf-8", "replace") if isinstance(text, str) else text
 
 
-def to_text(data: bytes | bytearray) -> str:
-    return data.decode("utf-8", "replace")
+def to_text(data: Prose | bytearray) -> str:
+    return data if isinstance(data, str) else data.decode("utf-8", "replace")
 
 
 def word_list(text: str) -> tuple[str, ...]:
@@ -158,8 +161,8 @@ def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def one_line(text: str, limit: int) -> str:
-    return clip(" ".join(text[: limit * 4].split()), limit)
+def one_line(text: Prose | bytearray, limit: int) -> str:
+    return clip(" ".join(to_text(text[: limit * 4]).split()), limit)
 
 
 def last_lines(output: str, limit: int) -> str:
@@ -1080,6 +1083,14 @@ def signature(path: str) -> list[int]:
     return [found.st_size, found.st_mtime_ns, found.st_ino, found.st_mode]
 
 
+def file_size(path: str) -> int:
+    return (signature(path) or [0])[0]
+
+
+def seconds_since_change(path: str) -> float:
+    return time.time() - (signature(path) or [0, 0])[1] / 1e9
+
+
 def stored(fields: Json) -> bytes:
     return json.dumps({"version": FORMAT_VERSION, **fields}, separators=(",", ":")).encode()
 
@@ -1563,16 +1574,52 @@ class Stream:
 
 
 class TooLong(Error):
-    pass
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"a message is over the limit of {limit // MB} MB")
+
+
+def parse_line(line: bytes | bytearray) -> Any:
+    return json.loads(to_text(line))
+
+
+def parse_sparingly(line: bytearray) -> Any:
+    """Leave each very long string as UTF-8. With one emoji in it, a `str` would take four bytes a character."""
+    if len(line) < LONG_TEXT_BYTES:
+        return parse_line(line)
+    # A piece of a string, which ends neither inside a character nor between the halves of an escaped one.
+    piece = re.compile(rb'(?:[^"\\]{1,256}[\x80-\xbf]{0,3}|(?:\\u[dD][89abAB]..)?\\u....|\\.){1,256}')
+    outline, long_strings, at = bytearray(), deque[bytes](), 0
+    while start := line.find(b'"', at) + 1:
+        cuts = [start]
+        while match := piece.match(line, cuts[-1]):
+            cuts.append(match.end())
+        if cuts[-1] - start < LONG_TEXT_BYTES:
+            outline += line[at : cuts[-1] + 1]
+        else:
+            decoded = io.BytesIO()
+            decoded.writelines(to_bytes(parse_line(b'"' + line[a:b] + b'"')) for a, b in zip(cuts, cuts[1:]))
+            long_strings.append(decoded.getvalue())
+            outline += line[at : start - 1] + b"NaN"  # no JSON has this word, so it can keep the place
+        at = cuts[-1] + 1
+    if at > len(line):
+        raise ValueError("a string has no end")
+    return json.loads(to_text(outline + line[at:]), parse_constant=lambda _: long_strings.popleft())
 
 
 class JsonLines:
     """Splits bytes into JSON messages, holding at most `limit` bytes. What cannot be read goes to `on_error`."""
 
-    def __init__(self, limit: int, on_message: Callable[[Any], object], on_error: Callable[[Error], object]) -> None:
+    def __init__(
+        self,
+        limit: int,
+        on_message: Callable[[Any], object],
+        on_error: Callable[[Error], object],
+        parse: Callable[[bytearray], Any] = parse_line,
+    ) -> None:
         self._limit = limit
         self._on_message = on_message
         self._on_error = on_error
+        self._parse = parse
         self._line = bytearray()
         self._skipping = False
 
@@ -1591,20 +1638,20 @@ class JsonLines:
         if len(self._line) > self._limit:
             self._line = bytearray()
             self._skipping = True
-            self._on_error(TooLong(f"a message is over the limit of {self._limit // MB} MB"))
+            self._on_error(TooLong(self._limit))
 
     def _deliver(self) -> None:
-        text, self._line = to_text(self._line), bytearray()
-        if not text or text.isspace():
+        line, self._line = self._line, bytearray()
+        if not line or line.isspace():
             return
         try:
-            message = json.loads(text)
+            message = self._parse(line)
         except RecursionError:
             self._on_error(Error("a message is nested too deeply"))
-        except ValueError:
-            self._on_error(Error(f"not JSON: {one_line(text, 80)}"))
+        except (ValueError, IndexError):
+            self._on_error(Error(f"not JSON: {one_line(line, 80)}"))
         else:
-            del text  # a large message would otherwise be in memory twice while it is handled
+            del line  # a large message would otherwise be in memory twice while it is handled
             self._on_message(message)
 
 
@@ -3282,20 +3329,14 @@ class Policy(NamedTuple):
 
 def base_policy(root: str, cwd: str, config: Json, rules: Rules) -> Policy:
     home = home_folder()
-    stores = [os.path.join(home, store) for store in CREDENTIAL_STORES]
-    stores += [os.path.join(claude_home(), ".credentials.json"), os.path.join(codex_home(), "auth.json")]
-    stores += ["/etc/shadow", config_path("backups")]  # a backup of a host's config may hold its keys
-    own = [config_path(), claude_home(), codex_home(), machine_folder()]
-    return Policy(
-        root,
-        cwd,
-        home,
-        tuple(map(os.path.realpath, stores)),
-        tuple(map(os.path.realpath, own)),
-        effective_ceiling(config),
-        config["escalation"] != "off",
-        rules,
+    ours, claude, codex = (os.path.realpath(folder) for folder in (config_path(), claude_home(), codex_home()))
+    stores = (
+        *(resolve(home, store) for store in CREDENTIAL_STORES),
+        *(resolve(claude, ".credentials.json"), resolve(codex, "auth.json"), os.path.realpath("/etc/shadow")),
+        resolve(ours, "backups"),  # a backup of a host's config may hold its keys
     )
+    own_files = (ours, claude, codex, os.path.realpath(machine_folder()))
+    return Policy(root, cwd, home, stores, own_files, effective_ceiling(config), config["escalation"] != "off", rules)
 
 
 @lru_cache(maxsize=1)
@@ -3508,12 +3549,28 @@ def summarize(action: Action, root: str) -> str:
     return f"{subject}\n{action.preview}".rstrip()
 
 
-def short_diff(old: str, new: str) -> str:
+def _longest_match(limit: int, matches: Callable[[int, int], bool]) -> int:
+    """How far two texts agree, given a test of the stretch between two positions."""
+    low, high = 0, limit
+    while low < high:
+        middle = min((low + high + 1) // 2, low + MB)
+        low, high = (middle, high) if matches(low, middle) else (low, middle - 1)
+    return low
+
+
+def short_diff(old_text: Prose, new_text: Prose) -> str:
+    """The start of what differs. Some CLIs give both files whole, so what they share is cut off first."""
     import difflib
 
-    before, after = old.splitlines(), new.splitlines()
-    same = next((at for at, pair in enumerate(zip(before, after)) if pair[0] != pair[1]), min(len(before), len(after)))
-    lines = list(difflib.unified_diff(before[same : same + 400], after[same : same + 400], lineterm="", n=0))[2:]
+    old, new = to_bytes(old_text), to_bytes(new_text)
+    shorter = min(len(old), len(new))
+    head = _longest_match(shorter, lambda a, b: old[a:b] == new[a:b])
+    tail = _longest_match(shorter - head, lambda a, b: old[-b : len(old) - a] == new[-b : len(new) - a])
+    start = max(old.rfind(b"\n", 0, head) + 1, head - 200)
+    rest_of_line = old[len(old) - tail : len(old) - tail + 200].partition(b"\n")[0]
+    parts = (text[start : min(len(text) - tail, start + 65536)] + rest_of_line for text in (old, new))
+    before, after = (to_text(part).splitlines()[:400] for part in parts)
+    lines = list(difflib.unified_diff(before, after, lineterm="", n=0))[2:]
     return clip("\n".join(line for line in lines if not line.startswith("@@")), 600)
 
 
@@ -4278,12 +4335,12 @@ class Record:
         if warning not in self.warnings and len(self.warnings) < 5:
             self.warnings.append(warning)
 
-    def log(self, kind: str, text: str) -> None:
+    def log(self, kind: str, text: Prose) -> None:
         path = self.path("log.txt")
         try:
-            size = (signature(path) or [0])[0]
+            size = file_size(path)
             if size < 2 * MAX_LOG_BYTES:
-                text = text if size + len(text) < MAX_LOG_BYTES else clip(text, 200)
+                text = text if size + len(text) < MAX_LOG_BYTES else one_line(text, 200)
                 append_file(path, f"{time.strftime('%H:%M:%S')} {kind}: ".encode(), to_bytes(text), b"\n")
         except OSError as error:
             self.warn(f"the log is incomplete: {error.strerror}")
@@ -4343,11 +4400,10 @@ async def prune_history(days: float, megabytes: float) -> int:
         await breathe()
         folder = state_path("agents", agent_id)
         paths = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
-        changed = (signature(folder) or [0, 0])[1] / 1e9
-        sized.append((changed, agent_id, sum((signature(path) or [0])[0] for path in paths)))
+        sized.append((seconds_since_change(folder), agent_id, sum(map(file_size, paths))))
     excess, removed = sum(size for _, _, size in sized) - megabytes * MB, set()
-    for changed, agent_id, size in sorted(sized):
-        if excess <= 0 and changed > time.time() - days * DAY_S:
+    for age, agent_id, size in sorted(sized, reverse=True):
+        if excess <= 0 and age < days * DAY_S:
             break
         await breathe()
         with locked(state_path("lock")):
@@ -4380,8 +4436,7 @@ async def _forget_references(removed: set[str]) -> None:
 async def _remove_leftovers(days: float) -> None:
     for path in (state_path(kind, name) for kind in ("owners", "sessions") for name in list_folder(state_path(kind))):
         await breathe()
-        age = time.time() - (signature(path) or [0, 0])[1] / 1e9
-        if age > max(days, 1) * DAY_S and not is_held(path) and not load(path).get("on"):
+        if seconds_since_change(path) > max(days, 1) * DAY_S and not is_held(path) and not load(path).get("on"):
             remove_file(path)
 
 
@@ -4430,7 +4485,7 @@ class Listed(NamedTuple):
 class Said(NamedTuple):
     """The agent's latest text. Its last is its answer."""
 
-    text: str
+    text: Prose
 
 
 class Answered(NamedTuple):
@@ -4470,7 +4525,8 @@ class Closed(NamedTuple):
 
 
 Event = Union[Send, SaveFile, Listed, Said, Answered, Asked, Withdrawn, Called, Spent, TurnEnded, Closed]
-Flow = Generator[tuple[str, Json], Any, None]  # yields a method with its parameters, and is sent the result
+Exchange = Generator[tuple[str, Json], Any, T]  # yields a method with its parameters, and is sent the result
+Flow = Exchange[None]
 
 
 class Refused(Error):
@@ -4516,7 +4572,7 @@ class Driver:
     def files(self) -> dict[str, str]:
         return {}
 
-    def open(self) -> Flow:
+    def open(self) -> None:
         """Ends in `Listed`."""
         raise NotImplementedError
 
@@ -4585,7 +4641,11 @@ class Driver:
 
     def _ask(self, ticket: object, request: Any, action: Action) -> None:
         self._requests[str(ticket)] = request
-        self.events.append(Asked(str(ticket), action))
+        self.events.append(Asked(str(ticket), action._replace(text=to_text(action.text))))
+
+    def _call(self, ticket: object, request: Any, tool: str, arguments: Json) -> None:
+        self._requests[str(ticket)] = request
+        self.events.append(Called(str(ticket), tool, json.loads(compact(arguments))))  # with long prose as text
 
     def _check_version(self, version: str, *, is_able: bool = True) -> None:
         if not is_able or () < version_of(version) < version_of(self.oldest_version):
@@ -4663,7 +4723,10 @@ class ClaudeDriver(Driver):
             "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",
         }
 
-    def open(self) -> Flow:
+    def open(self) -> None:
+        self.follow(self._open())
+
+    def _open(self) -> Flow:
         hooks = {"PreToolUse": [{"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 86400}]}
         servers = [self.SERVER] if self.session.tools else []
         request = {"hooks": hooks, "appendSystemPrompt": self.session.system_prompt, "sdkMcpServers": servers}
@@ -4745,7 +4808,7 @@ class ClaudeDriver(Driver):
             self.events.append(Spent(*self._counted[request]))
         for block in () if self._api_error else message["message"]["content"]:
             if block.get("type") == "text" and block["text"]:
-                self._last_said = hash(block["text"])
+                self._last_said = hash(to_bytes(block["text"]))
                 self.events.append(Said(block["text"]))
 
     @staticmethod
@@ -4765,18 +4828,20 @@ class ClaudeDriver(Driver):
         if self._unanswered and str(result.get("terminal_reason")).startswith("aborted"):
             return
         if result.get("is_error") or subtype != "success":
-            text = result.get("result") or "; ".join(result.get("errors", ())) or subtype
-            kind = {"error_max_budget_usd": "budget", "error_max_structured_output_retries": "invalid_output"}.get(
-                subtype
-            )
-            cause = f"{text} ({self._api_error})" if self._api_error else text
-            self.events.append(TurnEnded(Failure(kind, text) if kind else failure_from(cause, self._reset_at)))
+            self.events.append(TurnEnded(self._failure(result, subtype)))
             return
         text = compact(result["structured_output"]) if "structured_output" in result else result.get("result")
-        if text and hash(text) != self._last_said:  # mostly it only repeats the last message
+        if text and hash(to_bytes(text)) != self._last_said:  # mostly it only repeats the last message
             self.events.append(Said(text))
         self._last_said = 0
         self.events.append(Answered() if self._unanswered else TurnEnded())
+
+    def _failure(self, result: Json, subtype: str) -> Failure:
+        kinds = {"error_max_budget_usd": "budget", "error_max_structured_output_retries": "invalid_output"}
+        text = one_line(result.get("result") or "; ".join(result.get("errors", ())) or subtype, 1500)
+        if subtype in kinds:
+            return Failure(kinds[subtype], text)
+        return failure_from(f"{text} ({self._api_error})" if self._api_error else text, self._reset_at)
 
     def _new_cost(self, result: Json) -> float:
         """The total runs on across turns, and across a resume unless the CLI was killed."""
@@ -4827,10 +4892,7 @@ class ClaudeDriver(Driver):
 
     def _on_mcp(self, message: Json, inner: Json) -> None:
         if inner.get("method") == "tools/call":
-            self._requests[message["request_id"]] = message
-            self.events.append(
-                Called(message["request_id"], inner["params"]["name"], inner["params"].get("arguments", {}))
-            )
+            self._call(message["request_id"], message, inner["params"]["name"], inner["params"].get("arguments", {}))
             return
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": self.SERVER, "version": __version__}}
         results = {
@@ -4917,15 +4979,26 @@ class CodexDriver(Driver):
             return str((message.get("params") or {}).get("threadId", ""))
         return str(message.get("id")).partition(":")[0]
 
-    def open(self) -> Flow:
-        account = yield "account/read", {}
+    def open(self) -> None:
+        place: Json = {"cwd": self.session.cwd}
+        questions = {"config/read": place, "hooks/list": {"cwds": [place["cwd"]]}, "account/read": {}, "model/list": {}}
+        answers = {}
+
+        def ask(method: str) -> Flow:
+            answers[method] = yield method, questions[method]
+            if len(answers) == len(questions):
+                self._on_opened(*(answers[method] for method in questions))
+
+        for method in questions:
+            self.follow(ask(method))
+
+    def _on_opened(self, settings: Json, hooks: Json, account: Json, listed: Json) -> None:
         if account.get("requiresOpenaiAuth") and not account.get("account"):
             raise self._signed_out()
-        config = (yield "config/read", {"cwd": self.session.cwd})["config"]
-        hooks = yield "hooks/list", {"cwds": [self.session.cwd]}
+        config = settings["config"]
         self._config = self._gated_config(config, [hook["key"] for entry in hooks["data"] for hook in entry["hooks"]])
         models = []
-        for entry in (yield "model/list", {})["data"]:
+        for entry in listed["data"]:
             efforts = [each["reasoningEffort"] for each in entry["supportedReasoningEfforts"]]
             models.append(Model(entry["id"], (), efforts, entry["isDefault"]))
         if config.get("model") and config.get("model_provider") not in (None, "openai"):
@@ -4970,24 +5043,25 @@ class CodexDriver(Driver):
 
     def _begin(self) -> Flow:
         session = self.session
-        thread = {"cwd": session.cwd, "model": self._route.model, "developerInstructions": session.system_prompt}
+        thread: Json = {"cwd": session.cwd, "model": self._route.model, "developerInstructions": session.system_prompt}
         thread = without_empty(thread) | {"approvalPolicy": "untrusted", "approvalsReviewer": "user"}
-        if session.resume:
-            with suppress(Refused):  # it is not archived if its server was killed
-                yield "thread/unarchive", {"threadId": session.resume}
-            reply = yield (
-                "thread/resume",
-                {**thread, "config": self._config, "threadId": session.resume, "excludeTurns": True},
-            )
-        else:
-            tools = [
-                {"type": "function", **{key: tool[key] for key in ("name", "description", "inputSchema")}}
-                for tool in session.tools
-            ]
-            reply = yield "thread/start", without_empty({**thread, "config": self._config, "dynamicTools": tools})
+        reply = yield from (self._resume if session.resume else self._start)(thread | {"config": self._config})
         self.session_id, self._is_open = reply["thread"]["id"], True
         self._check_version(reply["thread"].get("cliVersion", ""))
         self._flush()
+
+    def _start(self, thread: Json) -> Exchange[Any]:
+        described = ("name", "description", "inputSchema")
+        tools = [{"type": "function", **{key: tool[key] for key in described}} for tool in self.session.tools]
+        thread = thread | without_empty({"dynamicTools": tools})
+        with suppress(Refused):  # this spares it an index for paging, which we never use; a later Codex may insist
+            return (yield "thread/start", thread | {"historyMode": "legacy"})
+        return (yield "thread/start", thread)
+
+    def _resume(self, thread: Json) -> Exchange[Any]:
+        with suppress(Refused):  # it is not archived if its server was killed
+            yield "thread/unarchive", {"threadId": self.session.resume}
+        return (yield "thread/resume", thread | {"threadId": self.session.resume, "excludeTurns": True})
 
     def say(self, text: str, *, interrupt: bool = False) -> None:
         self.unheard[self._new_id()] = text
@@ -5091,7 +5165,7 @@ class CodexDriver(Driver):
         self._changes.pop(item["id"], None)
         has_acted = item["type"] in ("commandExecution", "fileChange") and item.get("status") == "completed"
         if item["type"] == "userMessage":
-            for text in (part.get("text") for part in item["content"]):
+            for text in (to_text(part.get("text", "")) for part in item["content"]):
                 self.unheard.pop(next((key for key, sent in self.unheard.items() if sent == text), ""), None)
         elif item["type"] == "agentMessage" and item["text"]:
             self.events.append(Said(item["text"]))
@@ -5115,14 +5189,13 @@ class CodexDriver(Driver):
         cwd = given.get("cwd") or self.session.cwd
         self._asked_items.add(given.get("itemId", ""))
         if method == "item/tool/call":
-            self._requests[str(message["id"])] = message
-            self.events.append(Called(str(message["id"]), given["tool"], given["arguments"]))
+            self._call(message["id"], message, given["tool"], given["arguments"])
         elif method == "item/commandExecution/requestApproval":
             self._ask(message["id"], message, self._command(given, cwd))
         elif method == "item/fileChange/requestApproval":
             changes = self._changes.get(given["itemId"], [])
             paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
-            preview = clip("\n".join(change.get("diff", "")[:600].rstrip() for change in changes), 600)
+            preview = clip("\n".join(to_text(change.get("diff", "")[:2400]).rstrip() for change in changes), 600)
             self._ask(message["id"], message, Action("Edit", cwd, paths=tuple(paths), preview=preview))
         elif method == "item/tool/requestUserInput":
             self._ask(
@@ -5134,7 +5207,7 @@ class CodexDriver(Driver):
     def _command(self, given: Json, cwd: str) -> Action:
         import shlex
 
-        line = given.get("command") or ""
+        line = to_text(given.get("command") or "")
         if not line or given.get("kind", "command") != "command" or given.get("networkApprovalContext"):
             return Action("CodexRequest", cwd, compact(given))
         with suppress(ValueError):
@@ -5206,10 +5279,13 @@ class AcpDriver(Driver):
         super().__init__(session)
         self._is_new = not session.resume
         self._is_ready = self._is_busy = self._is_cancelling = False
-        self._text: list[str] = []
+        self._text = io.BytesIO()
         self._cost = 0.0
 
-    def open(self) -> Flow:
+    def open(self) -> None:
+        self.follow(self._open())
+
+    def _open(self) -> Flow:
         client = {"protocolVersion": 1, "clientCapabilities": {}, "clientInfo": {"name": NAME, "version": __version__}}
         self._check_version((yield "initialize", client).get("agentInfo", {}).get("version", ""))
         place = {"cwd": self.session.cwd, "mcpServers": []}
@@ -5252,7 +5328,7 @@ class AcpDriver(Driver):
             text, self.unheard = "\n\n".join(self.unheard.values()), {}
             if self._is_new:
                 text, self._is_new = self._with_instructions(text, self.session.system_prompt), False
-            self._is_busy, self._is_cancelling, self._text = True, False, []
+            self._is_busy, self._is_cancelling, self._text = True, False, io.BytesIO()
             reply = yield "session/prompt", {"sessionId": self.session_id, "prompt": [{"type": "text", "text": text}]}
             self._is_busy = False
             usage = reply.get("usage") or {}
@@ -5265,9 +5341,9 @@ class AcpDriver(Driver):
             self.events.append(Answered() if self.unheard else TurnEnded())
 
     def _end_text(self) -> None:
-        if text := "".join(self._text):
+        if text := self._text.getvalue():
             self.events.append(Said(text))
-        self._text = []
+        self._text = io.BytesIO()
 
     def receive(self, message: Json) -> None:
         method = message.get("method")
@@ -5283,11 +5359,9 @@ class AcpDriver(Driver):
 
     def _on_update(self, update: Json) -> None:
         if update["sessionUpdate"] == "agent_message_chunk":
-            self._text.append(update["content"].get("text", ""))
-            if len(self._text) % 1024 == 0 or len(self._text[-1]) > MB // 64:
-                self._text = ["".join(self._text)]
-                if len(self._text[0]) > MAX_MESSAGE_BYTES:
-                    raise TooLong(f"a message is over the limit of {MAX_MESSAGE_BYTES // MB} MB")
+            self._text.write(to_bytes(update["content"].get("text", "")))
+            if self._text.tell() > MAX_MESSAGE_BYTES:
+                raise TooLong(MAX_MESSAGE_BYTES)
         elif update["sessionUpdate"] == "tool_call":
             self._end_text()
         elif update["sessionUpdate"] == "usage_update" and (cost := update.get("cost")):
@@ -5363,15 +5437,15 @@ class GeminiDriver(AcpDriver):
 
     def _on_update(self, update: Json) -> None:
         super()._on_update(update)
-        if update["sessionUpdate"] == "agent_thought_chunk" and update["content"].get("text", "").startswith("[Retry "):
-            failure = failure_from(update["content"]["text"])
-            if failure.kind != "provider":
+        if update["sessionUpdate"] == "agent_thought_chunk":
+            thought = one_line(update["content"].get("text", ""), 2000)
+            if thought.startswith("[Retry ") and (failure := failure_from(thought)).kind != "provider":
                 self.events.append(TurnEnded(failure))
 
     def _on_permission(self, message: Json, call: Json) -> None:
         cwd, kind = self.session.cwd, call.get("kind")
         if kind == "execute":
-            prose = "".join(part.get("content", {}).get("text", "") for part in call.get("content", ()))
+            prose = "".join(to_text(part.get("content", {}).get("text", "")) for part in call.get("content", ()))
             folder = re.match(r"\[in ([^\]]*)\]", prose)
             action = Action(
                 "PowerShell" if WINDOWS else "Bash", os.path.join(cwd, folder[1]) if folder else cwd, call["title"]
@@ -5481,7 +5555,7 @@ exit 126
         elif kind == "fetch" and "url" in given:
             action = Action("WebFetch", cwd, given["url"])
         elif kind == "edit":
-            action = self._edit(call, *patch_targets(given.get("patchText", "")))
+            action = self._edit(call, *patch_targets(to_text(given.get("patchText", ""))))
         else:
             action = self._unknown(call, given)
         self._ask(message["id"], message, action)
@@ -5490,7 +5564,7 @@ exit 126
         call = request["params"]["toolCall"]
         self._answered.add(call["toolCallId"])
         if allowed and call.get("kind") == "execute":
-            self._approved.append((call["rawInput"]["command"] + "\n").replace("\n", "\x01") + "\n")
+            self._approved.append((to_text(call["rawInput"]["command"]) + "\n").replace("\n", "\x01") + "\n")
             self.events.append(SaveFile("approved", "".join(self._approved)))
         super()._answer(request, allowed, text)
 
@@ -5652,9 +5726,9 @@ def find_placement(name: str, config: Json) -> Placement:
 # Joins drivers to processes: a Link is one CLI process, and a Conversation is one driver on it.
 
 
-def find_cli(provider: str) -> list[str]:
+def find_cli(provider: str, folders: Sequence[str] = ()) -> list[str]:
     """The command that starts a provider's CLI; empty if it is not installed."""
-    folders = program_folders()
+    folders = folders or program_folders()
     path = find_program(provider, folders)
     argv = unwrap_launcher(path, folders) if path else []
     launcher = os.path.realpath(argv[-1]) if argv else ""
@@ -5680,7 +5754,7 @@ class Link:
         self._driver = driver
         self._stderr = Tail(1000)
         self._linger: Timer | None = None
-        lines = JsonLines(MAX_MESSAGE_BYTES, self._on_message, self._on_bad_line)
+        lines = JsonLines(MAX_MESSAGE_BYTES, self._on_message, self._on_bad_line, parse_sparingly)
         self.child = Child(program, lines.feed, self._on_stderr, AGENT_KEEPER)
         self.child.exited.then(self._on_exit)
         for message in driver.greeting:
@@ -5752,7 +5826,7 @@ class Conversation:
         self._link = link
         self._on_event: Callable[[Event], object] | None = on_event
         link.join(self)
-        self.act(lambda: driver.follow(driver.open()))
+        self.act(driver.open)
 
     @property
     def is_in_turn(self) -> bool:
@@ -5827,6 +5901,17 @@ class Providers:
     def __init__(self) -> None:
         self.signed_out: dict[str, float] = {}  # until when; this depends on the environment, so it is not shared
         self._shared: dict[str, Link] = {}
+        self._commands: dict[str, list[str]] = {}
+        self._models: dict[str, list[Model] | None] = {}
+
+    def look_afresh(self) -> None:
+        """Find the CLIs again. Once for each call is enough, however many tasks it has."""
+        folders = program_folders()
+        self._commands = {name: find_cli(name, folders) for name in DRIVERS}
+        self._models.clear()
+
+    def is_installed(self, provider: str) -> bool:
+        return bool(self._commands[provider])
 
     def converse(
         self,
@@ -5870,14 +5955,17 @@ class Providers:
                 await conversation.close()
 
     def known_models(self, provider: str) -> list[Model] | None:
-        entry = load(state_path("models", provider + ".json"))
-        return [Model(*row) for row in entry["models"]] if entry.get("cli") == self._fingerprint(provider) else None
+        if provider not in self._models:
+            entry = load(state_path("models", provider + ".json"))
+            is_current = entry.get("cli") == self._fingerprint(provider)
+            self._models[provider] = [Model(*row) for row in entry["models"]] if is_current else None
+        return self._models[provider]
 
     def remember_models(self, provider: str, models: list[Model]) -> None:
         self.signed_out.pop(provider, None)
-        path, entry = state_path("models", provider + ".json"), {"cli": self._fingerprint(provider), "models": models}
-        if read_bytes(path) != stored(entry):
-            save(path, entry)
+        if compact(models) != compact(self.known_models(provider)):
+            save(state_path("models", provider + ".json"), {"cli": self._fingerprint(provider), "models": models})
+            self._models[provider] = models
 
     async def catalog(
         self, providers: Iterable[str], cwd: str, *, fresh: bool = False
@@ -5904,10 +5992,9 @@ class Providers:
     def seems_signed_out(self, provider: str) -> bool:
         return self.signed_out.get(provider, 0) > time.monotonic()
 
-    @staticmethod
-    def _fingerprint(provider: str) -> list[list[int]]:
+    def _fingerprint(self, provider: str) -> list[list[int]]:
         """Changes with the CLI's version, and costs no process to read."""
-        return [signature(os.path.realpath(word)) for word in find_cli(provider)]
+        return [signature(os.path.realpath(word)) for word in self._commands[provider]]
 
 
 # ==== Codex's config ==================================================================================================
@@ -6543,9 +6630,9 @@ class Planner:
         self._providers = providers
         self._ruleset = ruleset
         self._policies: dict[str, Policy] = {}
-        self._is_installed = lru_cache(maxsize=None)(lambda provider: bool(find_cli(provider)))
         self._limited_until = lru_cache(maxsize=None)(limited_until)
         self._profile = lru_cache(maxsize=None)(load_profile)
+        providers.look_afresh()
 
     async def policy(self, cwd: str) -> Policy:
         if cwd not in self._policies:
@@ -6605,7 +6692,7 @@ class Planner:
         lacking = (needs | ({"remote"} if plan.placement.is_remote else set())) - DRIVERS[provider].abilities
         if lacking:
             return "cannot honour " + " or ".join(sorted(lacking)).replace("remote", "a remote placement")
-        if not plan.placement.is_remote and not self._is_installed(provider):
+        if not plan.placement.is_remote and not self._providers.is_installed(provider):
             return "not installed"
         if "provider" not in plan.task and (until := self._limited_until(provider)):
             return f"rate-limited until {time.strftime('%a %H:%M:%S', time.localtime(until))}"
@@ -7390,7 +7477,7 @@ class Run:
         return talk
 
     def _show_route(self, route: Route) -> None:
-        models = self.supervisor.known_models(route.provider)
+        models = self.supervisor.providers.known_models(route.provider)
         self.record.provider, self.record.model, self.record.effort = resolve_route(route, models) if models else route
         if models or self.plan.placement.is_remote:
             self.routed.resolve(None)
@@ -7426,7 +7513,7 @@ class Run:
     def _keep_answer(self) -> None:
         """Later text will follow this answer, not replace it; but structured output must stay one document."""
         if "output_schema" not in self.plan.task:
-            self._answer_start = (signature(self.record.answer_path) or [0])[0]
+            self._answer_start = file_size(self.record.answer_path)
 
     async def _reply(self, talk: Conversation, event: Asked | Called) -> None:
         try:
@@ -7532,7 +7619,6 @@ class Supervisor:
         self._is_open = False
         self._changed: Future[None] = Future()
         self._unsaved: dict[str, Record] = {}
-        self._models: dict[str, list[Model] | None] = {}
 
     def open(self) -> None:
         """Put off until there is work: a host may start us only to look, and that must leave no trace."""
@@ -7554,13 +7640,7 @@ class Supervisor:
         return self._unsaved.get(agent_id) or Record.load(agent_id)
 
     def planner(self) -> Planner:
-        self._models.clear()
         return Planner(self.providers, self.ruleset)
-
-    def known_models(self, provider: str) -> list[Model] | None:
-        if not self._models.get(provider):
-            self._models[provider] = self.providers.known_models(provider)
-        return self._models[provider]
 
     def find(self, reference: str, project: str) -> Record:
         record = self.record(reference) or self.record(named_agent(project, reference))
@@ -8254,6 +8334,8 @@ WAY_OUT = (
     "If the user wants it off, call orchestration-mode with enabled false."
 )
 HOST_EDIT_TOOLS = (*EDIT_TOOLS, "apply_patch", "write_file", "replace")
+# Gemini CLI has no event after a compaction, but each one leaves this in its transcript.
+GEMINI_COMPACTED = b'"Got it. Thanks for the additional context!"'
 HOST_AGENT_TOOLS = ("Agent", "Task", "spawn_agent", "collaborationspawn_agent", "invoke_agent")
 
 
@@ -8305,19 +8387,21 @@ class Hook:
         return {"hookSpecificOutput": {"hookEventName": self._event, **fields}}
 
     def _context(self) -> str:
-        is_on, compactions = self._state.get("on", False), self._compactions()
-        is_new_context = self._event == "SessionStart" or self._state.get("compactions") != compactions
+        is_on, transcript = self._state.get("on", False), self._payload.get("transcript_path")
+        read_to, is_compacted = self._read_on(transcript) if transcript and self._event == "BeforeAgent" else (0, False)
+        is_new_context = self._event == "SessionStart" or "read_to" not in self._state or is_compacted
         rules = REMINDER if self._state.get("directed") and not is_new_context else DIRECTIVE
         text = f'<{NAME} state="on">{rules}</{NAME}>' if is_on else f'<{NAME} state="off"/>'
-        told = {"on": is_on, "directed": is_on, "compactions": compactions}
+        told = {"on": is_on, "directed": is_on, "read_to": read_to}
         if told != self._state:
             save(session_path(self.session), told)
         return text + recap(checkout_root(self._cwd)) if is_new_context else text
 
-    def _compactions(self) -> int:
-        """Gemini CLI has no event after a compaction, but each one leaves this line in its transcript."""
-        transcript = self._payload.get("transcript_path") if self._event == "BeforeAgent" else ""
-        return read_bytes(transcript).count(b'"Got it. Thanks for the additional context!"') if transcript else 0
+    def _read_on(self, transcript: str) -> tuple[int, bool]:
+        """Where Gemini CLI's transcript ends now, and whether it was compacted since the last prompt."""
+        size = file_size(transcript)
+        start = self._state.get("read_to", size)
+        return size, start > size or GEMINI_COMPACTED in read_bytes(transcript, start, max(0, size - start))
 
     def _paths(self) -> list[str]:
         given = self._payload.get("tool_input") or {}

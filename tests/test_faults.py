@@ -66,6 +66,16 @@ def test_codex_agents_share_one_process_which_is_let_go(world, install):
     eventually(lambda: list(world.processes()) == [host.process.pid])
 
 
+def test_a_codex_that_has_dropped_the_lighter_history_still_starts():
+    driver = product.CodexDriver(product.Session("tag", "/", "/", product.Route("codex", "", "")))
+    driver.begin(driver.session.route)
+    refused = driver.events.pop().message
+    driver.receive({"id": refused["id"], "error": {"code": -32600, "message": "unknown variant `legacy`"}})
+    [retried] = (event.message for event in driver.events)
+    assert retried["method"] == "thread/start" and retried["params"] | {"historyMode": "legacy"} == refused["params"]
+    assert "historyMode" not in retried["params"]
+
+
 def test_a_budget_ends_the_run_and_a_follow_up_gets_a_fresh_one(world, both, host):
     end = host.run(script(*[{"sh": "ls"}] * 30, "done"), max_cost_usd=0.001, task_category="coding")
     assert (end["provider"], end["error"]["kind"]) == ("claude", "budget")
@@ -76,13 +86,6 @@ def test_a_budget_ends_the_run_and_a_follow_up_gets_a_fresh_one(world, both, hos
     assert third["usage"]["cost_usd"] == pytest.approx(end["usage"]["cost_usd"])
     with pytest.raises(ToolError, match="codex: cannot honour max_cost_usd"):
         host.launch("x", provider="codex", max_cost_usd=1)
-
-
-def test_a_three_megabyte_answer_comes_back_whole(world, main_provider, host):
-    end = host.run(script({"say": 'é"😀\n' * 4, "times": 100_000, "then": "THE END"}))
-    assert end["next_offset"] == len(end["final_output"].encode())
-    host.close()
-    assert world.serve().whole(end["id"], "output") == 'é"😀\n' * 400_000 + "THE END"
 
 
 @pytest.mark.parametrize("line", [2**16, 500 * 2**20], ids=["many lines", "one line"])

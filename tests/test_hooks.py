@@ -6,6 +6,8 @@ import pytest
 from lab.client import ToolError, eventually
 from lab.model import script
 
+import subagent_mcp as product
+
 
 def fire(world, host, event, session="one", **fields):
     answer = host.call("hook", hook_event_name=event, session_id=session, cwd=str(world.project), **fields)
@@ -66,6 +68,15 @@ def test_an_agent_waits_for_the_hosts_reservation(world, standin, ending):
 def test_the_hook_command_never_fails(world, payload):
     done = world.cli("hook", stdin=payload)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_each_compaction_in_geminis_transcript_brings_the_handoff_once(world, host):
+    host.call("notes", action="write", name="handoff", text="MEDLAR")
+    compaction = product.GEMINI_COMPACTED.decode()
+    told = []
+    for text in ("a", "ab", f"ab{compaction}", f"ab{compaction}c", f"ab{compaction}c{compaction}", "anew", "anew"):
+        told.append("MEDLAR" in fire(world, host, "BeforeAgent", transcript_path=str(world.write("../chat", text))))
+    assert told == [True, False, True, False, True, True, False]
 
 
 def test_notes_are_kept_for_each_project_and_found_in_any_script(world, host):

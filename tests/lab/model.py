@@ -5,7 +5,8 @@ A prompt carries its own script, made by `script(...)`. Each step is a dict:
     {"read": PATH}  {"write": PATH, "text": T}  {"edit": PATH, "old": A, "new": B}  {"sh": COMMAND}
     {"call": TOOL, "input": {...}}      one of subagent-mcp's tools
     {"tool": NAME, "input": ...}        a native tool, by its own name; for opencode, a list is several calls
-    {"say": TEXT, "times": N}           answer; {"echo": True} answers with the last tool result
+    {"say": TEXT, "times": N}           answer; a write takes "times" too
+    {"echo": True}                      answer with the last tool result
     {"http": STATUS}                    fail, on every retry too
     {"sleep": SECONDS}  {"hold": NAME}  delay the next step; a hold lasts until `release(NAME)`
     {"only": PROVIDER, ...}             a step that the other providers skip
@@ -264,6 +265,8 @@ class Handler(BaseHTTPRequestHandler):
             wanted = step["call"].replace("-", "_")
             ours = (tool for tool in tools if "subagent" in tool and tool.replace("-", "_").endswith(wanted))
             return None, (next(ours, step["call"]), step.get("input", {}))
+        if "write" in step:
+            step = step | {"text": step["text"] * step.get("times", 1)}
         return None, (step["tool"], step["input"]) if "tool" in step else api.native(step)
 
     def reply(self, status, data, headers=None):

@@ -1,0 +1,89 @@
+"""Megabytes of text from and to agents."""
+
+import json
+import random
+
+import pytest
+from lab.client import eventually, only_end
+from lab.model import script
+
+import subagent_mcp as product
+
+ALPHABET = ["a", "word ", "é", "漢", "😀", '"', "\\", "\\u", "\n", "\x01", "NaN", "x" * 300]
+
+
+def random_value(rng, depth=0):
+    if depth < 3 and rng.random() < 0.5:
+        values = [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
+        return values if rng.random() < 0.5 else {f'{n}é"': value for n, value in enumerate(values)}
+    return rng.choice([None, 1.5, "".join(rng.choices(ALPHABET, k=rng.choice([0, 3, 600, 2000])))])
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+def test_the_sparing_parser_agrees_with_json(monkeypatch, escaped):
+    monkeypatch.setattr(product, "LONG_TEXT_BYTES", 50)
+    rng = random.Random(7)
+    for value in [*(random_value(rng) for _ in range(300)), ["😀" * 70_000, "a" + "😀" * 70_000]]:
+        parsed = product.parse_sparingly(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
+        assert json.loads(product.compact(parsed)) == value
+    assert parsed[0] == "😀".encode() * 70_000
+
+
+@pytest.mark.parametrize("line", ['"LONG', '["LONG\\', '[NaN,"LONG"]', '{"LONG":1}', '["LONG\\u12"]', '"LONG\t"'])
+def test_a_long_line_that_is_not_json_is_refused(line):
+    messages, errors = [], []
+    lines = product.JsonLines(2**22, messages.append, errors.append, product.parse_sparingly)
+    lines.feed(line.replace("LONG", "x" * 2**21).encode() + b"\n[]\n")
+    assert messages == [[]] and [str(error)[:8] for error in errors] == ["not JSON"]
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode"])  # Gemini CLI stops a model that repeats itself
+def test_a_three_megabyte_answer_comes_back_whole(world, install, name, host):
+    install(name)
+    end = host.run(script({"say": 'é"😀\n' * 4, "times": 100_000, "then": "THE END"}))
+    assert end["next_offset"] == len(end["final_output"].encode())
+    host.close()
+    assert world.serve().whole(end["id"], "output") == 'é"😀\n' * 400_000 + "THE END"
+
+
+def test_an_emoji_does_not_multiply_the_memory_that_a_message_takes(standin, host):
+    end = host.run(script({"say": "a line of text\n", "times": 1_900_000, "then": "😀"}))
+    assert end["status"] == "finished" and host.memory_mb("VmHWM") < 90
+
+
+def test_a_huge_write_is_shown_and_made(world, main_provider, host):
+    text = "漢字😀" * 20 + "\n"
+    agent = host.launch(script({"write": "big.txt", "text": text, "times": 6_000}, "done"))
+    assert text in host.parked(agent)["summary"]
+    end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
+    assert end["status"] == "finished" and world.read("big.txt") == text * 6_000
+
+
+def test_a_huge_command_parks_as_unreadable(standin, host):
+    assert "longer than" in host.parked(host.launch(script({"sh": "echo " + "é" * 2**20})))["why"]
+
+
+def test_a_huge_message_to_codex_is_known_to_have_been_read(world, install, host):
+    install("codex")
+    agent = host.launch(script({"hold": "first"}, "one"))
+    eventually(lambda: world.model.held)
+    host.call("send_message", agent_id=agent, message="漢" * 400_000 + script({"sh": "make"}, "two"))
+    world.model.release("first")
+    host.parked(agent)
+    host.call("kill_agent", agent_id=agent)
+    assert "undelivered" not in host.end(agent)
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda text: text.replace("line 50000\n", "new\nline 50000\n"), "+new"),
+        (lambda text: text.replace("line 50000\n", ""), "-line 50000"),
+        (lambda text: text.replace("line 7\n", "line é7\n"), "-line 7\n+line é7"),
+        (lambda text: text + "end\n", "+end"),
+        (lambda text: text, ""),
+    ],
+)
+def test_the_preview_of_an_edit_to_a_long_file_shows_the_change_and_no_other(change, shown):
+    text = "".join(f"line {n}\n" for n in range(200_000))
+    assert product.short_diff(text, change(text).encode()) == shown
