@@ -4948,6 +4948,8 @@ class CodexDriver(Driver):
         r"""LC_ALL=C sed -E 's/.*"tool_input":\{"command":"(([^"\\]|\\.)*)".*/{"hookSpecificOutput":{"hookEventName":"""
         r""""PreToolUse","permissionDecision":"allow","updatedInput":{"command":":;\1"}}}/' || exit 2"""
     )
+    # A thread that starts in a checkout first runs git four times to describe it. So only its turns go there.
+    BIRTHPLACE = os.path.abspath(os.sep)
     # Each of these acts without asking, or is a way to start more agents.
     FEATURES_OFF = word_list("""
         unified_exec_tty unbounded_connection_retries apps plugins goals view_image memories image_generation
@@ -5017,6 +5019,7 @@ class CodexDriver(Driver):
         }
         hooks = {"PreToolUse": [group], "state": {key: {"enabled": False} for key in hook_keys} | trust}
         servers = (theirs.get("mcp_servers") or {}).items()
+        folders = (self.BIRTHPLACE, *folders_down_to(session.cwd, session.root))
         return {
             **{f"features.{feature}": False for feature in self.FEATURES_OFF},
             **({"features.hooks": False} if WINDOWS else {"features.hooks": True, "hooks": hooks}),
@@ -5024,7 +5027,7 @@ class CodexDriver(Driver):
                 name: {"enabled": False} | ({"url": "http://localhost"} if entry.get("url") else {"command": "true"})
                 for name, entry in servers
             },
-            "projects": {folder: {"trust_level": "untrusted"} for folder in folders_down_to(session.cwd, session.root)},
+            "projects": {folder: {"trust_level": "untrusted"} for folder in folders},
             "agents.enabled": False,
             "web_search": "disabled",
             "notify": [],
@@ -5043,7 +5046,7 @@ class CodexDriver(Driver):
 
     def _begin(self) -> Flow:
         session = self.session
-        thread: Json = {"cwd": session.cwd, "model": self._route.model, "developerInstructions": session.system_prompt}
+        thread: Json = {"cwd": self.BIRTHPLACE, "model": self._route.model, "developerInstructions": session.system_prompt}
         thread = without_empty(thread) | {"approvalPolicy": "untrusted", "approvalsReviewer": "user"}
         reply = yield from (self._resume if session.resume else self._start)(thread | {"config": self._config})
         self.session_id, self._is_open = reply["thread"]["id"], True
@@ -5086,6 +5089,7 @@ class CodexDriver(Driver):
         profile = ":danger-full-access" if self.session.is_confined and self.session.network else NAME
         turn = {
             "threadId": self.session_id,
+            "cwd": self.session.cwd,
             "permissions": profile,
             "effort": self._route.effort,
             "outputSchema": schema,
