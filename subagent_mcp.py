@@ -2145,6 +2145,7 @@ class Search(NamedTuple):
     excluded: tuple[str, ...] = ()
     excluded_folders: tuple[str, ...] = ()
     git_listing: tuple[str, ...] = ()  # instead of a walk: the git command that lists the files
+    git_objects: tuple[str, ...] = ()  # or the ids that it is given, any of which may be a file without its name
 
 
 class Effect:
@@ -2615,6 +2616,8 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
     effect.reads += effect.paths(operands)
     effect.mentions += [resolve(root, word.rpartition(":")[2]) for word in operands if ":" in word]
     effect.mentions += effect.paths(word.rpartition(":")[2] for word in operands if ":." in word)
+    if ids := re.findall(r"\b[0-9a-fA-F]{4,}\b", " ".join(operands) if verb in ("show", "diff", "grep") else ""):
+        effect.searches.append(Search(effect.cwd, git_objects=tuple(ids)))
     wants_patch = arguments.has("-p -u -U -W --patch --unified --word-diff --color-words --function-context --check")
     summary_only = arguments.has("-s --no-patch --stat --numstat --shortstat --name-only --name-status --quiet")
     if not understood or not git_folders(root):
@@ -3640,6 +3643,9 @@ class Lookout:
         return verdict
 
     async def _reached(self, search: Search, *, after_changes: bool) -> str | None:
+        if search.git_objects:
+            kinds = await self._ask_git(search, "cat-file", "--batch-check", stdin="\n".join(search.git_objects))
+            return next(iter(re.findall(r"(?m)^(\w+) blob ", to_text(kinds))), None)
         if search.git_listing:
             found = await self._printed_by_git(search)
             if found or not after_changes:
@@ -3649,11 +3655,15 @@ class Lookout:
             self._hazards[search.folder] = await self._list(search.folder)
         return next((hazard.path for hazard in self._hazards[search.folder] if reaches(search, hazard)), None)
 
-    async def _printed_by_git(self, search: Search) -> str | None:
-        outcome = await Git(search.folder, GIT_OPTIONAL_LOCKS="0").attempt(*search.git_listing, timeout=10)
+    @staticmethod
+    async def _ask_git(search: Search, *words: str, stdin: str = "") -> bytes:
+        outcome = await Git(search.folder, GIT_OPTIONAL_LOCKS="0").attempt(*words, stdin=stdin.encode(), timeout=10)
         if outcome.status is None:
             raise Error("git took too long to list its files")
-        root, names = checkout_root(search.folder), split_names(outcome.stdout)
+        return outcome.stdout
+
+    async def _printed_by_git(self, search: Search) -> str | None:
+        root, names = checkout_root(search.folder), split_names(await self._ask_git(search, *search.git_listing))
         spellings = {spelling for name in names for spelling in (name.strip("\n"), name.rpartition(":")[2])}
         return next(filter(self.policy.is_guarded, (os.path.join(root, name) for name in sorted(spellings))), None)
 
@@ -5046,7 +5056,11 @@ class CodexDriver(Driver):
 
     def _begin(self) -> Flow:
         session = self.session
-        thread: Json = {"cwd": self.BIRTHPLACE, "model": self._route.model, "developerInstructions": session.system_prompt}
+        thread: Json = {
+            "cwd": self.BIRTHPLACE,
+            "model": self._route.model,
+            "developerInstructions": session.system_prompt,
+        }
         thread = without_empty(thread) | {"approvalPolicy": "untrusted", "approvalsReviewer": "user"}
         reply = yield from (self._resume if session.resume else self._start)(thread | {"config": self._config})
         self.session_id, self._is_open = reply["thread"]["id"], True
@@ -6083,6 +6097,17 @@ async def exclusively(root: str, work: Callable[[], Awaitable[T]]) -> T:
         os.close(descriptor)
 
 
+def trash_folder() -> str:
+    """Deleting a large tree takes seconds, and nobody need wait for that."""
+    return config_path("worktrees", ".trash")
+
+
+async def empty_trash() -> None:
+    for folder, _, _ in os.walk(trash_folder(), topdown=False):
+        await breathe()
+        remove_folder(folder)
+
+
 Step = Sequence[str]  # one agent's work: the tree before it, and the tree after
 
 
@@ -6093,7 +6118,7 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """A working tree as it is now, as a git tree. It has an index of its own, so the real one is never touched."""
+    """A working tree as it is now, as a git tree. It works on a copy of the index, so nothing gets staged."""
 
     def __init__(self, folder: str, git_folder: str, scratch: str) -> None:
         self._index = os.path.join(scratch, f"index-{random_hex(4)}")
@@ -6112,6 +6137,10 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         for path in (self._index, self._index + ".lock"):
             remove_file(path)
+
+    async def settle_original(self) -> None:
+        """Git rereads each file that is as new as the index. After a checkout that is all of them, at every look."""
+        await Git(self.git.folder, "core.autocrlf=false", **self._place).attempt("update-index", "-q", "--refresh")
 
     async def take(self, leave_out: Sequence[str] = ()) -> str:
         git = self.git
@@ -6339,6 +6368,8 @@ class Worktree:
         facts = self.facts
         if facts.pop("is_being_checked", False):  # what is there now may be the user's, so it is not undone
             self._record.warn("its server ended during the checks, so the diff may hold what they left")
+        if "files" not in facts:
+            await self._of_agent().settle_original()
         with self._of_agent() as agent:
             tree = await self._look(agent)
             compare = ("diff-tree", "-r", "-M", "-l0", "--no-ext-diff", "--no-textconv", facts["base"], tree)
@@ -6432,11 +6463,15 @@ class Worktree:
         if state == "merged":
             self._record.merged_from.append(self.facts["start"])
         self._record.save()
-        if os.path.lexists(os.path.dirname(self.path)):
-            if os.path.isdir(self.origin):
-                remove = partial(Git(self.origin).attempt, "worktree", "remove", "--force", "--force", self.path)
-                await exclusively(self.origin, remove)
-            remove_folder(os.path.dirname(self.path))
+        if not os.path.lexists(os.path.dirname(self.path)):
+            return
+        with suppress(OSError):  # then git deletes it where it is
+            os.rename(self.path, os.path.join(make_folder(trash_folder()), random_hex(6)))
+        if os.path.isdir(self.origin):
+            remove = partial(Git(self.origin).attempt, "worktree", "remove", "--force", "--force", self.path)
+            await exclusively(self.origin, remove)
+        remove_folder(os.path.dirname(self.path))
+        Task(empty_trash())
 
 
 def unmerged_steps(records: Iterable[Record]) -> dict[str, Step]:
@@ -7752,6 +7787,7 @@ async def prune(supervisor: Supervisor, config: Json) -> Json:
                 if not worktree.is_open or not record.has_unmerged_work:
                     await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
                     trees += 1
+    await empty_trash()
     return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
 
 
@@ -7777,6 +7813,7 @@ def start_housekeeping(supervisor: Supervisor, config: Json) -> None:
         if config["checkForUpdates"] and os.environ.get("SUBAGENT_UPDATE_CHECK", "").lower() not in ("0", "false"):
             supervisor.notices += await update_notice()
         if last:
+            await empty_trash()
             await prune_history(config["historyDays"], config["historyMegabytes"])
 
     now, path = time.time(), state_path("housekeeping.json")
@@ -10040,6 +10077,7 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
     for run in list(call.supervisor.runs.values()):
         run.abort(Failure("stopped", "the command ended"))
         await run.released
+    await empty_trash()
     records = [call.find(agent_id) for agent_id in ids]
     return _report_ends(records, contest_result(call.supervisor, records[0]), options)
 
@@ -10276,6 +10314,7 @@ async def diff_command(call: Call, options: argparse.Namespace) -> int:
 async def merge_command(call: Call, options: argparse.Namespace) -> int:
     """apply a worktree agent's work to the working tree"""
     reply = await call_tool(call, "merge_agent", {"agent_id": options.id, "discard": options.discard})
+    await empty_trash()
     word, names = next(iter(reply.items()))
     report(options, reply, [f"{word}: {', '.join(names)}" if isinstance(names, list) else word])
     if "conflicts" in reply:

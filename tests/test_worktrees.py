@@ -33,7 +33,7 @@ def contents(root):
 def assert_nothing_stray(world):
     assert len(world.git("worktree", "list").splitlines()) == 1
     assert world.git("for-each-ref", "--format=%(refname)") == "refs/heads/main\n"
-    assert not list((world.config_home / "worktrees").iterdir())
+    eventually(lambda: not list((world.config_home / "worktrees").iterdir()))
     assert not list(world.project.glob(".git/subagent*")) and not list(world.project.glob(".git/worktrees/*"))
 
 
@@ -427,3 +427,11 @@ def test_the_documented_way_to_get_dependencies_into_a_worktree(world, standin, 
     world.write(next(world.project.glob(".venv/lib/*/site-packages")) / "dep.py", "V = 1")
     end = isolated(host, "touch made; echo V = 1 > app.py", checks=checks)
     assert (end["status"], end["files_changed"]) == ("finished", ["app.py", "made"])
+
+
+def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
+    kept = world.write("../elsewhere/kept.txt", "mine")
+    tree = world.write(world.config_home / "worktrees/.trash/0a1b2c/deep/file", "x").parent
+    (tree / "link").symlink_to(kept.parent)
+    assert world.cli("prune").returncode == 0
+    assert not list((world.config_home / "worktrees").iterdir()) and kept.read_text() == "mine"
