@@ -76,7 +76,7 @@ if TYPE_CHECKING:
     import socket
     import subprocess
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 Json = dict[str, Any]
 Prose = Union[str, bytes]  # an agent's text, which stays UTF-8 if it is very long: see `parse_sparingly`
@@ -520,7 +520,8 @@ def _member_problems(value: Json, schema: Json, root: Json, path: tuple[str | in
     properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
     for key, member in value.items():
         if key not in properties and others is False:
-            yield Problem((*path, key), "is not known" + suggestion(key, properties))
+            few = f"; expected {', '.join(properties)}" if 0 < len(properties) <= 6 else ""
+            yield Problem((*path, key), "is not known" + (suggestion(key, properties) or few))
         yield from _problems(member, properties.get(key, others), root, (*path, key))
     yield from (Problem((*path, key), "is required") for key in schema.get("required", ()) if key not in value)
 
@@ -3225,6 +3226,10 @@ def is_trusted(path: str) -> bool:
     return bool(load(state_path("trust.json")).get("files", {}).get(path) == digest(read_text(path)))
 
 
+def untrusted_settings(root: str, cwd: str) -> list[str]:
+    return [path for path in repository_settings(root, cwd) if not is_trusted(path)]
+
+
 def set_trust(paths: Sequence[str], *, trusted: bool) -> None:
     with state_lock():
         files = load(state_path("trust.json")).get("files", {})
@@ -4271,7 +4276,8 @@ TRANSITIONS: dict[Status, tuple[Status, ...]] = {
     Status.QUEUED: (Status.PROCESSING, Status.SKIPPED, *_CUT_SHORT),
     Status.PROCESSING: (Status.PARKED, Status.QUEUED, Status.FINISHED, *_CUT_SHORT),
     Status.PARKED: (Status.PROCESSING, *_CUT_SHORT),
-    **dict.fromkeys((Status.FINISHED, Status.SKIPPED, *_CUT_SHORT), (Status.QUEUED,)),
+    Status.INTERRUPTED: (Status.QUEUED, Status.STOPPED),
+    **dict.fromkeys((Status.FINISHED, Status.SKIPPED, Status.ERRORED, Status.STOPPED), (Status.QUEUED,)),
 }
 
 
@@ -4403,7 +4409,7 @@ class Record:
             self.denied.append(denial)
 
     def warn(self, warning: str) -> None:
-        if warning not in self.warnings and len(self.warnings) < 5:
+        if warning and warning not in self.warnings and len(self.warnings) < 5:
             self.warnings.append(warning)
 
     def log(self, kind: str, text: Prose) -> None:
@@ -4434,6 +4440,12 @@ def history(project: str) -> Iterator[str]:
 def worktree_owners() -> Iterator[Record]:
     """The agents that have a worktree on disk."""
     return filter(None, map(Record.load, list_folder(config_path("worktrees"))))
+
+
+def unmerged_agents(project: str = "") -> list[Record]:
+    """The ended agents, of one project or of all, whose worktree may hold work."""
+    ended = (r for r in worktree_owners() if r.awaits_merge and not r.is_live and project in ("", r.project))
+    return [record for record in ended if record.has_unmerged_work or "files" not in record.worktree]
 
 
 # ==== Statistics ======================================================================================================
@@ -5236,13 +5248,21 @@ class CodexDriver(Driver):
         elif method == "item/fileChange/requestApproval":
             changes = self._changes.get(given["itemId"], [])
             paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
-            preview = clip("\n".join(to_text(change.get("diff", "")[:2400]).rstrip() for change in changes), 600)
+            preview = clip("\n".join(map(self._preview, changes)), 600)
             self._ask(message["id"], message, Action("Edit", cwd, paths=tuple(paths), preview=preview))
         elif method == "item/tool/requestUserInput":
             questions = "\n".join(each["question"] for each in given["questions"])
             self._ask(message["id"], message, Action(QUESTION, cwd, questions))
         else:
             self.events.append(Send(self.refusal(message) or {}))
+
+    @staticmethod
+    def _preview(change: Json) -> str:
+        """For a file that is added or deleted, the diff is just its text."""
+        text, kind = change.get("diff", ""), change["kind"].get("type")
+        if kind in ("add", "delete"):
+            return short_diff("", text) if kind == "add" else short_diff(text, "")
+        return to_text(text[:2400]).rstrip()
 
     def _command(self, given: Json, cwd: str) -> Action:
         import shlex
@@ -6099,6 +6119,8 @@ class Change(NamedTuple):
 class Snapshot:
     """A working tree as it is now, as a git tree. It works on a copy of the index, so nothing gets staged."""
 
+    COMPARE = ("diff-tree", "-r", "-M", "-l0", "--no-ext-diff", "--no-textconv")
+
     def __init__(self, folder: str, git_folder: str, scratch: str) -> None:
         self._index = os.path.join(scratch, f"index-{random_hex(4)}")
         self._original = os.path.join(git_folder, "index")
@@ -6114,7 +6136,7 @@ class Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for path in (self._index, self._index + ".lock"):
+        for path in (self._index, self._index + ".lock", self._index + ".patch"):
             remove_file(path)
 
     async def settle_original(self) -> None:
@@ -6150,6 +6172,15 @@ class Snapshot:
         listing = await self.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new)
         fields = split_names(listing)
         return [Change(head[-1], path, "160000" in head[:15]) for head, path in zip(fields[::2], fields[1::2])]
+
+    async def write_patch(self, old: str, new: str, path: str) -> None:
+        draft = f"{self._index}.patch"
+        await self.git(*self.COMPARE, old, new, "-p", "--binary", "--full-index", f"--output={draft}")
+        replace_file(draft, path)
+
+    async def changed_lines(self, old: str, new: str) -> int:
+        counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await self.git(*self.COMPARE, old, new, "--numstat"))
+        return sum(int(added) + int(removed) for added, removed in counts)
 
     async def combine(self, tree: str, step: Step) -> tuple[str, list[str]]:
         """Merge a step into a tree, three ways. Returns the new tree, and the files left as they were in conflict."""
@@ -6222,6 +6253,15 @@ async def empty_trash() -> None:
         remove_folder(folder)
 
 
+def writes_list(worktree_path: str) -> str:
+    """The file that names all that the gate let agents write in a worktree."""
+    return worktree_path + ".written"
+
+
+class Stranded(Error):
+    """The checkout that a worktree belongs to is no longer where it was."""
+
+
 class Worktree:
     """An agent's own checkout. Its facts live in the agent's record:
 
@@ -6229,6 +6269,7 @@ class Worktree:
     base        the user's tree when it was made
     contains    by agent, in order: the steps of its dependencies, which lead from `base` to `start`
     tree        as last captured; `files`, `lines` and `repositories` describe the way there from `base`
+    ignored     files that the agent wrote and git ignores: they are in no diff, but they outlive the worktree
     conflicts   the files that stopped the last merge
     redo        after that, until the agent has answered: those files, and the patch that holds its work on them
     """
@@ -6247,6 +6288,11 @@ class Worktree:
     def patch_path(self) -> str:
         return self._record.path("diff.patch")
 
+    @property
+    def caveat(self) -> str:
+        names = ", ".join(abridged(self.facts.get("ignored", ()), 10))
+        return names and f"not merged, as git ignores them, but kept in {self._record.path('ignored')}: {names}"
+
     def _counterpart(self, path: str) -> str:
         return self.path + path[len(self.origin) :] if is_within(path, self.origin) else path
 
@@ -6261,12 +6307,18 @@ class Worktree:
         return tuple(os.path.join(self.path, name) for name in listed)
 
     def _of_user(self) -> Snapshot:
-        folders = git_folders(self.origin)
-        if not folders:
-            raise Error(f"{self.origin} is no longer a git checkout")
-        return Snapshot(self.origin, folders[0], self._record.path())
+        return Snapshot(self.origin, self._insist_on_origin(), self._record.path())
+
+    def _insist_on_origin(self) -> str:
+        """Returns the git folder of the user's checkout."""
+        if folders := git_folders(self.origin):
+            return folders[0]
+        other_way = f", or `git apply` {self.patch_path}" if file_size(self.patch_path) else ""
+        raise Stranded(f"the checkout {self.origin} has been moved or deleted; put it back{other_way}")
 
     def _of_agent(self) -> Snapshot:
+        if not os.path.isdir(self.facts["git"]):
+            self._insist_on_origin()
         if not os.path.isdir(self.path):
             raise Failure("crashed", f"the worktree {self.path} is gone")
         return Snapshot(self.path, self.facts["git"], self._record.path())
@@ -6289,14 +6341,16 @@ class Worktree:
                 head = head if snapshot == head_tree else await user.commit(snapshot, *filter(None, [head]))
             await self._check_out(head, tree)
             await self._copy_included(user.git)
-        note = "Your worktree has been remade from the project as it is today." if self._record.session else ""
+        notes = ["Your worktree has been remade from the project as it is today."] if self._record.session else []
+        if start != base:
+            notes.append(f"The work that yours depends on is committed here; `git diff {base[:12]} HEAD` shows it.")
         redo = self._set_aside(conflicts) if conflicts else self.facts.get("redo", {}) if has_work else {}
         remove_file(self.patch_path)
         self.facts.clear()
         self.facts.update(state="open", git=git_folders(self.path)[0], contains=steps, redo=redo)
         self.facts.update(base=base, start=start, tree=tree)
         self._record.save()
-        return note + self._news()
+        return " ".join(filter(None, (*notes, self._news())))
 
     @staticmethod
     async def _with_dependencies(user: Snapshot, tree: str, steps: Mapping[str, Step]) -> str:
@@ -6341,7 +6395,7 @@ class Worktree:
         parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(redo["patch"])))
         wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in redo["files"])]
         patch = clip("".join(wanted or parts), 60_000)
-        return f" Your changes to {', '.join(redo['files'])} conflicted and are not in it. Redo these:\n{patch}"
+        return f"Your changes to {', '.join(redo['files'])} conflicted and are not in it. Redo these:\n{patch}"
 
     async def _copy_included(self, git: Git) -> None:
         """Bring the ignored files that `.worktreeinclude` names, and list them, to keep them out of the diff."""
@@ -6373,14 +6427,25 @@ class Worktree:
             await self._of_agent().settle_original()
         with self._of_agent() as agent:
             tree = await self._look(agent)
-            compare = ("diff-tree", "-r", "-M", "-l0", "--no-ext-diff", "--no-textconv", facts["base"], tree)
-            await agent.git(*compare, "-p", "--binary", "--full-index", f"--output={self.patch_path}.new")
-            replace_file(self.patch_path + ".new", self.patch_path)
-            counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await agent.git(*compare, "--numstat"))
+            await agent.write_patch(facts["base"], tree, self.patch_path)
+            lines = await agent.changed_lines(facts["base"], tree)
             changes = await agent.changes(facts["base"], tree)
-        facts.update(tree=tree, lines=sum(int(added) + int(removed) for added, removed in counts))
+            ignored = await self._ignored_work(agent, {change.path for change in changes})
+        facts.update(tree=tree, lines=lines, ignored=ignored)
         facts["files"] = [change.path for change in changes] + agent.left_out
         facts["repositories"] = [change.path for change in changes if change.is_repository] + agent.left_out
+
+    async def _ignored_work(self, agent: Snapshot, in_diff: set[str]) -> list[str]:
+        written = (path for path in split_names(read_bytes(writes_list(self.path))) if is_within(path, self.path))
+        names = sorted({shown_path(path, self.path) for path in written if os.path.isfile(path)} - in_diff)
+        if not names:
+            return []
+        return split_names((await agent.git.attempt("check-ignore", "--stdin", "-z", stdin=join_names(names))).stdout)
+
+    async def write_draft(self, path: str) -> None:
+        """The patch of an agent that is still at work. Its record is another's to change."""
+        with self._of_agent() as agent:
+            await agent.write_patch(self.facts["base"], await self._look(agent), path)
 
     async def refresh(self) -> None:
         """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
@@ -6401,17 +6466,20 @@ class Worktree:
         return found[:10]
 
     @asynccontextmanager
-    async def undoing_litter(self) -> AsyncIterator[None]:
-        """Afterwards, put the tree back as it was captured."""
-        self.facts["is_being_checked"] = True
+    async def undoing_litter(self) -> AsyncIterator[list[str]]:
+        """Afterwards, put the tree back as it was captured. The list then names the files of the diff that differed."""
+        facts, rewritten = self.facts, list[str]()
+        facts["is_being_checked"] = True
         self._record.save()
         try:
-            yield
+            yield rewritten
         finally:
             with self._of_agent() as agent:
-                await self._look(agent)
-                await agent.git("read-tree", "--reset", "-u", self.facts["tree"])
-            del self.facts["is_being_checked"]
+                if (littered := await self._look(agent)) != facts["tree"]:
+                    touched = {change.path for change in await agent.changes(facts["tree"], littered)}
+                    rewritten += [name for name in facts["files"] if name in touched]
+                    await agent.git("read-tree", "--reset", "-u", facts["tree"])
+            del facts["is_being_checked"]
 
     async def merge(self, claim: Callable[[list[str]], Awaitable[object]]) -> tuple[list[str], list[str]]:
         """Put the work in the user's working tree. Returns the files that changed, or else those that conflict."""
@@ -6459,7 +6527,17 @@ class Worktree:
                 if claim.root == self.path:
                     raise Error(f"{claim.label} is at work in the worktree of {self._record.label}; wait for it first")
 
+    def _keep_ignored_work(self) -> None:
+        import shutil
+
+        for name in self.facts.get("ignored", ()):
+            if os.path.isfile(source := os.path.join(self.path, name)):
+                target = self._record.path("ignored", name)
+                make_folder(os.path.dirname(target))
+                shutil.move(source, target)
+
     async def remove(self, state: str) -> None:
+        self._keep_ignored_work()
         self.facts["state"] = state
         if state == "merged":
             self._record.merged_from.append(self.facts["start"])
@@ -6562,7 +6640,7 @@ def override_window(project: str) -> float:
 
 def working_folder(given: str, default: str) -> str:
     if not given and is_too_wide(default):
-        raise Error(f"give cwd: this server was started in {default}, which is not a project")
+        raise Error(f"{default} is not a project; give cwd (on the command line, --cwd)")
     if "\0" in given:
         raise Error("cwd holds a NUL character")
     folder = os.path.realpath(os.path.join(default, os.path.expanduser(given)))
@@ -6584,6 +6662,8 @@ def granting(policy: Policy, task: Json, profiles: Sequence[Profile] = ()) -> Po
             raise Error(f"write_paths: {given!r} is outside the workspace {policy.root}")
         if "*" in given and not os.path.lexists(path):
             raise Error(f"write_paths: {given!r} is a pattern; name files or folders")
+        if "," in given and not os.path.lexists(path) and os.path.lexists(path.rpartition(",")[0]):
+            raise Error(f"write_paths: {given!r} is a list in one item; give each path by itself")
         write_paths.append(path)
     # The agent's edits get run by its checks anyway, so it may as well run them itself.
     checks = [] if task.get("read_only") else [check for check in task.get("checks", ()) if "*" not in check]
@@ -6994,6 +7074,8 @@ class Warden:
         if not allowed:
             self._record.note_denial(f"{headline}: {one_line(reason, 160)}")
             return False, f"Denied: {headline}: {reason}"
+        if self._policy.origin and (first := [path for path in verdict.writes if path not in self.written]):
+            append_file(writes_list(self._policy.root), join_names(first))
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
@@ -7142,17 +7224,27 @@ class Verifier:
 
     async def verify(self) -> str:
         """Capture the diff and run the checks. Returns what is wrong, in words for the agent."""
-        worktree, complaint = Worktree(self._record), ""
+        worktree, is_writer = Worktree(self._record), not self._plan.policy.read_only
         self._record.checks = []
         if worktree.is_open:
             worktree.facts.pop("redo", None)
             await worktree.capture()
-            if not self._plan.policy.read_only and (problems := worktree.problems(self._plan.task)):
+            if is_writer and (problems := worktree.problems(self._plan.task)):
                 return "The diff is not valid: " + "; ".join(problems)
-        async with worktree.undoing_litter() if worktree.is_open and self._checks else AsyncExitStack():
-            for command in self._checks:
-                complaint = complaint or await self._check(command)
+        if not (worktree.is_open and self._checks):
+            return await self._run_checks()
+        async with worktree.undoing_litter() as rewritten:
+            complaint = await self._run_checks()
+        if rewritten and is_writer and not complaint:  # what passed is not what would be merged
+            names = ", ".join(abridged(rewritten, 10))
+            return f"The checks rewrote {names}, and that was undone.\nRun them yourself, so that their changes stay."
         return complaint
+
+    async def _run_checks(self) -> str:
+        for command in self._checks:
+            if complaint := await self._check(command):
+                return complaint
+        return ""
 
     async def _check(self, command: str) -> str:
         record, placement = self._record, self._plan.placement
@@ -7261,7 +7353,9 @@ class AnswerFile:
 def handover(dependency: Record) -> str:
     answer = to_text(read_bytes(dependency.answer_path, 0, 200_001))
     note = "\n[The rest of this answer is left out.]" if len(to_bytes(answer)) > 200_000 else ""
-    return f"The task {dependency.label}, which this one depends on, answered:\n{rename_tags(answer)}{note}"
+    files = ", ".join(abridged(dependency.files_changed, 50))
+    did = f"changed {files} and answered" if files else "answered"
+    return rename_tags(f"The task {dependency.label}, which this one depends on, {did}:\n{answer}{note}")
 
 
 # ==== Runs ============================================================================================================
@@ -7450,6 +7544,8 @@ class Run:
             elif complaint and repairs > 0:
                 repairs -= 1
                 self.record.log("repair", complaint)
+                self.record.doing = "repair: " + one_line(complaint.partition("\n")[0], 90)
+                self.supervisor.on_activity(self.record)
                 await talk.ask(self._mailbox.hand_over(NOT_ACCEPTED, complaint))
             else:
                 return complaint
@@ -7569,6 +7665,7 @@ class Run:
                 allowed, text = await self.supervisor.delegation.call(self, event.tool, event.arguments)
             else:
                 allowed, text = await self.warden.permit(event.action)
+                self.supervisor.on_activity(self.record)
         except Exception as error:  # the gate fails closed
             allowed, text = False, f"Denied: {explain_error(error)}"
         self._questions.pop(event.ticket, None)
@@ -7612,6 +7709,7 @@ class Run:
             if capture:
                 await worktree.capture()
             record.files_changed = [] if self.policy.read_only else worktree.facts["files"]
+            record.warn(worktree.caveat)
         else:
             changed = (path for path, before in self.warden.written.items() if signature(path) != before)
             record.files_changed = [shown_path(path, self.policy.root) for path in changed]
@@ -8135,7 +8233,7 @@ async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, pa
             return {"conflicts": abridged(conflicts, 50), "hint": "nothing changed; send_message has it redone"}
         await worktree.remove("merged")
     await _tidy_after_merge(supervisor, record)
-    return {"merged": abridged(merged, 50) or True}
+    return without_empty({"merged": abridged(merged, 50) or True, "warning": worktree.caveat})
 
 
 async def _claim_for_merge(supervisor: Supervisor, claim: Claim, parent: Run | None, paths: list[str]) -> None:
@@ -8243,7 +8341,7 @@ def end_record(record: Record, *, verbose: bool, budget: int = REPLY_BUDGET) -> 
         "checks": record.checks[-10:],
         "failover_from": record.failover_from,
         "undelivered": abridged(record.undelivered, 5),
-        "warnings": [clip(warning, 200) for warning in record.warnings],
+        "warnings": [clip(warning, 400) for warning in record.warnings],
         "error": record.error if record.status is not Status.STOPPED or record.pick else None,
     }
     details = without_empty(details)
@@ -8470,11 +8568,10 @@ def recap(project: str) -> str:
     with Ledger().open() as claims:
         holders = [claim.holder for claim in claims if claim.standing is Standing.RUNNING]
     live = [r for r in map(Record.load, holders) if r and r.project == project and r.is_live]
-    unmerged = [r for r in worktree_owners() if r.project == project and r.files_changed and Worktree(r).is_open]
     parts = {
         "Handoff note": clip(load(note_path(project, "handoff")).get("text", ""), 8_000),
         "Live agents": ", ".join(abridged([f"{record.label} {record.status.value}" for record in live], 10)),
-        "Unmerged work": ", ".join(abridged([record.label for record in unmerged], 10)),
+        "Unmerged work": ", ".join(abridged([record.label for record in unmerged_agents(project)], 10)),
     }
     return rename_tags("".join(f"\n{NAME}: {title}: {text}" for title, text in parts.items() if text))
 
@@ -8867,8 +8964,12 @@ async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
     worktree = Worktree(record)
     if not record.worktree:
         raise Error(f"{record.label} has no worktree, so no diff; files_changed names what it edited")
-    if refresh and worktree.is_open and not record.is_live:
-        with suppress(Busy):
+    if record.is_live and worktree.is_open:
+        if refresh:
+            await worktree.write_draft(record.path("draft.patch"))
+        return record.path("draft.patch")
+    if refresh and worktree.is_open:
+        with suppress(Busy, *([Stranded] if file_size(worktree.patch_path) else [])):
             async with call.supervisor.holding(record.id) as held:
                 await Worktree(held).refresh()
     return worktree.patch_path
@@ -8918,6 +9019,8 @@ async def send_message(call: Call, arguments: Json) -> Json:
 async def respond_permission(call: Call, arguments: Json) -> Json:
     record, allowed = call.find(arguments["agent_id"]), arguments["decision"] == "allow"
     request = next((r for r in record.pending if arguments.get("request_id", "") in ("", r["request_id"])), None)
+    if not record.is_live:
+        raise Error(f"{record.label} is {record.status.value}, so it has no open request")
     if not request:
         raise Error(f"{record.label} has no such open request; it may have timed out, and then it was denied")
     if allowed and request.get("escalate_to_human") and not call.is_person:
@@ -8945,6 +9048,11 @@ async def kill_agent(call: Call, arguments: Json) -> Json:
     record, runs = call.find(arguments["agent_id"]), call.supervisor.runs
     if record.is_live and record.id not in runs:
         return await forward(call, record, "kill_agent", arguments)
+    if record.status is Status.INTERRUPTED:  # the way to say that it is not to be resumed
+        async with call.supervisor.holding(record.id) as record:
+            if record.status is Status.INTERRUPTED:
+                record.move_to(Status.STOPPED)
+                record.error = {"kind": "stopped", "message": "it was killed"}
     family = [run for run in runs.values() if record.id in run.lineage]
     for run in family:
         run.abort(Failure("stopped", "it was killed"))
@@ -8971,7 +9079,7 @@ async def list_agents(call: Call, arguments: Json) -> Json:
         for at in range(offset, len(ids)):
             if (record := supervisor.record(ids[at])) and call.may_see(record):
                 positions.append(at)
-                yield brief(record)
+                yield brief(record) | without_empty({"unmerged": record.has_unmerged_work})
 
     agents = fitting(rows(), REPLY_BUDGET)
     with Ledger().open() as claims:
@@ -9830,9 +9938,13 @@ async def _diagnose_hosts() -> list[Finding]:
         except Error as error:
             findings.append(Finding("FAIL", f"{name} as host", f"{error}; mend it, then run `{NAME} setup`"))
             continue
-        detail = f"the registration in {stale[0]} is missing or stale; run `{NAME} setup`" if stale else "registered"
-        findings.append(Finding("FAIL" if stale else "ok", f"{name} as host", detail))
-    return findings + [Finding("FAIL", subject, detail) for subject, detail in wiring.obstacles.items()]
+        if stale:
+            detail = f"the registration in {stale[0]} is missing or stale; run `{NAME} setup`"
+            findings.append(Finding("FAIL", f"{name} as host", detail))
+        else:
+            findings.append(Finding("ok", f"{name} as host", "registered"))
+            findings += [Finding("FAIL", *each) for each in wiring.obstacles.items() if each[0].startswith(name + " ")]
+    return findings
 
 
 # ==== Terminal ========================================================================================================
@@ -9986,7 +10098,8 @@ class Console:
         call.supervisor.on_activity = self._on_activity
 
     def _on_activity(self, record: Record) -> None:
-        line = record.doing or " ".join(filter(None, (record.status.value, record.model if record.is_live else "")))
+        model = record.model if record.is_live and record.model not in TIERS else ""  # a tier is no model yet
+        line = record.doing or f"{record.status.value} {model}".rstrip()
         if self._shown.get(record.id) != line:
             self._shown[record.id] = line
             show(f"[{record.nickname}] {line}", to_stderr=True)
@@ -10053,8 +10166,12 @@ def command(*options: Option) -> Callable[[Command], Command]:
 
 
 def inline_json(text: str) -> Any:
-    """A function of its own, because argparse names it when the text is not that."""
-    return json.loads(text)
+    import argparse
+
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError('this is not JSON; for a file, write "$(cat FILE)"') from None
 
 
 def flags_for(properties: Json) -> Iterator[Option]:
@@ -10079,6 +10196,10 @@ RUN_ARGUMENTS = without(LAUNCH_ARGUMENTS, "prompt")
 RUN_ARGUMENTS["model"] = about(LAUNCH_ARGUMENTS["model"], "Needs provider, as does effort")
 
 
+def text_or_stdin(text: str) -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "replace") if text == "-" else text
+
+
 def report(options: argparse.Namespace, data: object, lines: Iterable[str]) -> int:
     show(json.dumps(data, indent=2) if options.json else printable("\n".join(lines)))
     return 0
@@ -10095,13 +10216,36 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
     flags = {name: getattr(options, name) for name in RUN_ARGUMENTS if getattr(options, name) is not None}
     if (options.prompt is None) == (options.tasks is None):
         raise Error("give either a PROMPT or --tasks FILE")
-    console, stopped = Console(call), Future[None]()
+    console = Console(call)
     if options.tasks:
         await call_tool(call, "launch_agents", _batch_in(options.tasks, flags))
         ids = list(call.supervisor.launched)
     else:
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if options.prompt == "-" else options.prompt
-        ids = [(await call_tool(call, "launch_agent", {"prompt": prompt, **flags}))["agent_id"]]
+        ids = [(await call_tool(call, "launch_agent", {"prompt": text_or_stdin(options.prompt), **flags}))["agent_id"]]
+    records = await _see_through(call, console, ids)
+    contest = contest_result(call.supervisor, records[0])
+    return _report_ends(records, contest, options, is_batch=bool(options.tasks))
+
+
+@command(
+    AGENT,
+    ("message", {"metavar": "MESSAGE", "help": "- reads it from stdin"}),
+    switch("--interrupt", "stop a live agent's current step first"),
+    AS_JSON,
+)
+async def send_command(call: Call, options: argparse.Namespace) -> int:
+    """message an agent; one that has ended runs again here, with its memory"""
+    console = Console(call)
+    message = {"agent_id": options.id, "message": text_or_stdin(options.message), "interrupt": options.interrupt}
+    reply = await call_tool(call, "send_message", message)
+    if not call.supervisor.launched:  # it is live, so its own server hears the answer
+        return report(options, reply, [f"{reply['agent_id']}: sent"])
+    return _report_ends(await _see_through(call, console, [reply["agent_id"]]), {}, options, is_batch=False)
+
+
+async def _see_through(call: Call, console: Console, ids: Sequence[str]) -> list[Record]:
+    """Follow agents to their ends, and leave nothing of them running."""
+    stopped = Future[None]()
     catch_stop_signals(stopped)
     following = Task(console.follow(ids))
     following.then(lambda: stopped.resolve(None))
@@ -10113,8 +10257,7 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
         run.abort(Failure("stopped", "the command ended"))
         await run.released
     await empty_trash()
-    records = [call.find(agent_id) for agent_id in ids]
-    return _report_ends(records, contest_result(call.supervisor, records[0]), options)
+    return [call.find(agent_id) for agent_id in ids]
 
 
 def _batch_in(path: str, flags: Json) -> Json:
@@ -10125,31 +10268,35 @@ def _batch_in(path: str, flags: Json) -> Json:
     return batch | {"defaults": batch.get("defaults", {}) | flags, "wait_s": 0}
 
 
-def _remarks(record: Record) -> Iterator[str]:
+def _remarks(record: Record, *, has_lost: bool) -> Iterator[str]:
     yield from (f"left {tried['provider']}: {tried['kind']}" for tried in record.failover_from)
     yield from (f"denied: {denial}" for denial in record.denied)
     yield from record.warnings
     if record.files_changed:
         yield f"changed: {', '.join(abridged(record.files_changed, 20))}"
-    if record.has_unmerged_work:
-        yield f"to apply it, run `{NAME} merge {record.id}`"
+    for check in record.checks:
+        yield from (f"| {line}" for line in last_lines(check.get("output", ""), 1000).splitlines()[-15:])
     if record.error:
         yield f"{record.error['kind']}: {one_line(record.error['message'], 900)}"
+    if record.has_unmerged_work and not has_lost:
+        yield f"to apply it{' anyway' if record.error else ''}, run `{NAME} merge {record.id}`"
+    elif record.worktree.get("state") in ("merged", "discarded"):  # a key found it
+        yield f"its work is already {record.worktree['state']}"
 
 
-def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Namespace) -> int:
+def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Namespace, *, is_batch: bool) -> int:
     ends = []
     for record in records:
         answer, end = to_text(read_bytes(record.answer_path)), end_record(record, verbose=False)
         end.pop("next_offset", None)
         ends.append(end if "structured_output" in end else without_empty(end | {"final_output": answer}))
-        text = f"## {record.label}: {record.status.value}\n{answer}\n" if options.tasks else answer
+        text = f"## {record.label}: {record.status.value}\n{answer}\n" if is_batch else answer
         if text and not options.json:
             show(text)
-        for remark in _remarks(record):
+        for remark in _remarks(record, has_lost=contest.get("winner", record.id) != record.id):
             show(f"[{record.nickname}] {remark}", to_stderr=True)
     if options.json:
-        report(options, {"finished": ends, **contest} if options.tasks else ends[0], ())
+        report(options, {"finished": ends, **contest} if is_batch else ends[0], ())
     elif contest:
         reasons = (f"  {name}: {reason}" for name, reason in contest.get("no_winner", {}).items())
         report(options, contest, [f"winner: {contest.get('winner', 'none')}", *reasons])
@@ -10161,6 +10308,10 @@ def _carry_out(edit: Edit, options: argparse.Namespace, purpose: str) -> None:
         show(edit.diff())
     else:
         edit.apply(purpose)
+
+
+def _unmerged_lines() -> list[str]:
+    return [f"unmerged work: {record.label} in {record.project}" for record in unmerged_agents()]
 
 
 async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> int:
@@ -10208,7 +10359,9 @@ async def setup_command(call: Call, options: argparse.Namespace) -> int:
 @command(DRY_RUN)
 async def uninstall_command(call: Call, options: argparse.Namespace) -> int:
     """take out what setup put in; history and config stay"""
-    return await _wire(Wiring(removing=True), options, "uninstall")
+    wiring = Wiring(removing=True)
+    wiring.steps_left += [f"Merge or discard the {line}." for line in _unmerged_lines()]
+    return await _wire(wiring, options, "uninstall")
 
 
 @command(AS_JSON)
@@ -10264,10 +10417,11 @@ async def init_command(call: Call, options: argparse.Namespace) -> int:
 
 @command(AS_JSON)
 async def ps_command(call: Call, options: argparse.Namespace) -> int:
-    """list the live agents of every server"""
+    """list the live agents of every server, and the work that awaits a merge"""
     agents = await all_agents()
     blocks = agent_lines(agents, os.get_terminal_size().columns or 80 if sys.stdout.isatty() else 200)
-    return report(options, agents, itertools.chain(*blocks) if agents else ["no agents are running"])
+    lines = list(itertools.chain(*blocks)) if agents else ["no agents are running"]
+    return report(options, agents, lines + _unmerged_lines())
 
 
 @command()
@@ -10349,9 +10503,10 @@ async def merge_command(call: Call, options: argparse.Namespace) -> int:
     reply = await call_tool(call, "merge_agent", {"agent_id": options.id, "discard": options.discard})
     await empty_trash()
     word, names = next(iter(reply.items()))
-    report(options, reply, [f"{word}: {', '.join(names)}" if isinstance(names, list) else word])
+    line = f"{word}: {', '.join(names)}" if isinstance(names, list) else "the diff is empty" if names is True else word
+    report(options, reply, filter(None, (line, reply.get("warning"))))
     if "conflicts" in reply:
-        raise Error("nothing was changed; have the agent redo its work with send_message, or use --discard")
+        raise Error(f"nothing was changed; use --discard, or `{NAME} send {options.id} 'Redo it'`")
     return 0
 
 
@@ -10390,14 +10545,15 @@ async def stats_command(call: Call, options: argparse.Namespace) -> int:
 )
 async def explain_command(call: Call, options: argparse.Namespace) -> int:
     """what the gate would say to an action here, and why"""
-    cwd, text = working_folder(options.cwd or ".", call.folder), options.text
-    text = to_text(sys.stdin.buffer.read()) if text == "-" else text
+    cwd, text = working_folder(options.cwd or ".", call.folder), text_or_stdin(options.text)
     policy = granting(await call.supervisor.planner().policy(cwd), without_empty(vars(options)))
     name = tool_named(options.tool)
     action = Action(name, cwd, paths=(text,)) if name in (*READ_TOOLS, *EDIT_TOOLS) else Action(name, cwd, text)
     verdict = await Lookout(policy).judge(action)
     data = {"verdict": verdict.word, "reason": verdict.reason, "escalate_to_human": verdict.level is Level.ESCALATE}
-    return report(options, data, [f"{verdict.word} {verdict.reason}"])
+    untrusted = untrusted_settings(policy.root, cwd) if verdict.level is Level.ASK else []
+    hints = (f"the allow rules in {path} need `{NAME} trust`" for path in untrusted if claude_rules(path).allow)
+    return report(options, data, [f"{verdict.word} {verdict.reason}", *hints])
 
 
 @command(
@@ -10464,7 +10620,7 @@ async def config_command(call: Call, options: argparse.Namespace) -> int:
         kind: [{"rule": r.text, "source": r.source} for r in getattr(policy.rules, kind)]
         for kind in ("deny", "ask", "allow")
     }
-    untrusted = [path for path in repository_settings(policy.root, policy.cwd) if not is_trusted(path)]
+    untrusted = untrusted_settings(policy.root, policy.cwd)
     rows = [(key, compact(entry["value"]), entry["source"]) for key, entry in settings.items()]
     rows += [(kind, entry["rule"], entry["source"]) for kind, entries in rules.items() for entry in entries]
     rows += [("readable", folder, "additionalDirectories") for folder in policy.rules.folders]
@@ -10513,6 +10669,8 @@ def main() -> int:
     gc.freeze()  # the module's own objects stay for good, so no collection need look at them, at exit either
     words = sys.argv[1:]
     if not words:
+        if sys.stdin.isatty():
+            show(f"{NAME}: serving MCP on stdin; for the commands, run `{NAME} --help`", to_stderr=True)
         serve_mcp()
         return 0
     if words[0] == "hook" and not {"-h", "--help"} & set(words):

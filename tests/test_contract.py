@@ -27,7 +27,7 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
     world.write("notes.txt", "the word is PLUM\n")
     agent = host.launch(script({"read": "notes.txt"}, {"write": "out.txt", "text": "hello\n"}, "written"))
     request = host.parked(agent)
-    assert "out.txt" in request["summary"] and "hello" in request["summary"]
+    assert "out.txt" in request["summary"] and "+hello" in request["summary"]
     assert not world.has("out.txt")
     end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
     assert (end["status"], end["provider"], end["final_output"]) == ("finished", provider, "written")

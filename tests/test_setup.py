@@ -181,7 +181,7 @@ def failures(world, **env):
 def test_doctor_finds_each_fault_and_says_how_to_mend_it(world, install):
     assert "npm install -g" in failures(world)["claude"]
     install("claude", "codex")
-    assert "subagent-mcp setup" in failures(world)["claude as host"]
+    assert "subagent-mcp setup" in failures(world)["claude as host"] and "codex hooks" not in failures(world)
     world.cli("setup")
     assert list(failures(world)) == ["codex hooks"]
     world.cli("setup", "--trust-hooks")

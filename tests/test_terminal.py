@@ -93,6 +93,46 @@ def test_ps_deny_logs_and_kill_reach_another_servers_agent(world, standin, host)
     assert world.cli("ps").stdout == "no agents are running\n"
 
 
+def test_run_shows_a_command_while_it_runs(world, standin, terminal):
+    terminal("run", "--allow", "Bash", script({"sh": "sleep 600"})).shows("] sleep 600")
+
+
+def test_run_shows_why_a_check_failed(world, standin):
+    done = world.cli("run", "--checks", "echo BOOM$((1 + 1)); false", script("done"))
+    assert done.returncode == 1 and "] repair: The check" in done.stderr and "] | BOOM2" in done.stderr
+
+
+def test_send_continues_an_ended_agent_and_reaches_a_live_one(world, standin, host):
+    world.cli("run", "--name", "ended", script("one"))
+    done = world.cli("send", "ended", "-", stdin=script("two"))
+    assert (done.returncode, done.stdout) == (0, "two\n")
+    agent = host.launch(script({"await": "go"}, "one"))
+    assert world.cli("send", agent, script("two")).stdout == f"{agent}: sent\n"
+    world.write("go", "")
+    assert host.end(agent)["final_output"].endswith("two")
+
+
+def test_kill_takes_an_interrupted_agent_off_the_list(world, standin, host):
+    agent = host.launch(script({"await": "never"}))
+    host.kill()
+    assert world.cli("kill", agent).stdout == f"{agent}: stopped\n"
+    assert world.serve().call("list_agents")["agents"] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["run", "--write-paths", "src,docs", "x"], "give each path by itself"),
+        (["run", "--output-schema", "schema.json", "x"], "$(cat FILE)"),
+        (["explain", "Bash", "npm test"], "subagent-mcp trust"),
+    ],
+)
+def test_a_common_slip_gets_a_hint(world, standin, words, hint):
+    world.commit({"src/a": "", ".claude/settings.json": {"permissions": {"allow": ["Bash(npm test:*)"]}}})
+    done = world.cli(*words)
+    assert hint in done.stdout + done.stderr
+
+
 def test_the_channel_to_a_server_is_closed_to_others(world, standin, host):
     agent = host.launch(script({"await": "never"}))
     [contact] = world.slots.glob("owner-*")

@@ -435,3 +435,82 @@ def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
     (tree / "link").symlink_to(kept.parent)
     assert world.cli("prune").returncode == 0
     assert not list((world.config_home / "worktrees").iterdir()) and kept.read_text() == "mine"
+
+
+@pytest.mark.parametrize("ending", ["merge", "prune", "interrupted"])
+def test_an_ignored_file_that_the_agent_wrote_outlives_its_worktree(world, standin, host, ending):
+    world.commit({".gitignore": "build/\n"})
+    steps = [{"write": "build/report.md", "text": "findings"}, {"force": "echo x > build/litter"}]
+    agent = host.launch(
+        script(*steps, {"force": f"touch {world.root}/up"}, {"await": f"{world.root}/go"}, "done"), isolation="worktree"
+    )
+    eventually(lambda: world.has("../up"))
+    if ending == "interrupted":
+        host.kill()
+    else:
+        world.write("../go", "")
+        assert host.end(agent)["warnings"][0].endswith("/ignored: build/report.md")
+        host.close()
+    done = world.cli("merge", agent) if ending == "merge" else world.cli("prune")
+    assert ("build/report.md" if ending == "merge" else "removed 1 worktree") in done.stdout
+    assert_nothing_stray(world)
+    assert contents(world.config_home / "state/agents" / agent / "ignored") == {
+        Path("build/report.md"): (b"findings", False)
+    }
+
+
+def test_a_check_that_rewrites_the_work_does_not_pass_until_the_agent_has_run_it(world, standin, host):
+    world.commit({"stamp": "old\n"})
+    formatter = "sed -i 's/x=1/x = 1/' f.py"
+    checks = [formatter, "grep -q ' = ' f.py && echo new > stamp"]
+    end = isolated(host, "echo x=1 > f.py", checks=checks)
+    assert end["error"] == {"kind": "checks_failed", "message": "The checks rewrote f.py, and that was undone."}
+    assert host.follow_up(end["id"], script({"sh": formatter}, "done"))["status"] == "finished"
+    assert host.call("merge_agent", agent_id=end["id"]) == {"merged": ["f.py"]} and world.read("f.py") == "x = 1\n"
+
+
+def test_a_reviewer_is_told_how_to_see_the_work_that_it_depends_on(world, standin):
+    world.commit()
+    world.write("README.md", "the user's own edit\n")
+    host = world.serve(env={"STANDIN_PROMPTS": str(world.root / "prompts")})
+    writer = {"name": "writer", "isolation": "worktree", "prompt": script({"write": "zebra", "text": "z\n"}, "done")}
+    reviewer = {"name": "reviewer", "read_only": True, "depends_on": ["writer"], "prompt": script({"sleep": 999})}
+    host.call("launch_agents", tasks=[writer, reviewer])
+    told = eventually(lambda: world.has("../prompts") and world.read("../prompts").splitlines()[1:])[0]
+    assert "changed zebra and answered" in told
+    words = re.search(r"`git (diff \w+ HEAD)`", told)[1].split()
+    assert world.git(*words, "--name-only", cwd=tree_of(host, "reviewer")) == "zebra\n"
+
+
+def test_the_diff_of_a_live_agent_is_its_work_so_far(world, standin, host):
+    world.commit()
+    agent = host.launch(
+        script({"write": "a", "text": "so far\n"}, {"await": f"{world.root}/go"}, "done"), isolation="worktree"
+    )
+    eventually(lambda: "+so far" in world.cli("diff", agent).stdout)
+    assert "+so far" in host.whole(agent, "diff")
+    world.write("../go", "")
+    assert host.end(agent)["files_changed"] == ["a"]
+
+
+def test_work_can_still_be_had_after_its_project_has_moved(world, standin, host):
+    world.commit()
+    agent = isolated(host, "echo x > a")["id"]
+    host.close()
+    moved = world.project.rename(world.root / "moved")
+    assert "+x" in world.cli("diff", agent, cwd=moved).stdout
+    assert agent in world.cli("prune", cwd=moved).stdout
+    patch = re.search(
+        r"moved or deleted; put it back, or `git apply` (\S+)", world.cli("merge", agent, cwd=moved).stderr
+    )[1]
+    world.git("apply", patch, cwd=moved)
+    assert (moved / "a").read_text() == "x\n"
+
+
+def test_unmerged_work_is_listed_until_it_is_merged(world, standin, host):
+    world.commit()
+    agent = isolated(host, "echo x > a")["id"]
+    assert host.call("list_agents")["agents"][0]["unmerged"]
+    assert all(f"unmerged work: {agent} in {world.project}" in world.cli(word).stdout for word in ("ps", "uninstall"))
+    host.call("merge_agent", agent_id=agent)
+    assert "unmerged" not in host.call("list_agents")["agents"][0] and agent not in world.cli("ps").stdout
