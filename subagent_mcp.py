@@ -677,6 +677,11 @@ def runs_under_an_agent() -> bool:
     return False
 
 
+def refuse_under_an_agent() -> None:
+    if runs_under_an_agent():
+        raise Error("this server was started by an agent; only can_delegate lets an agent launch or steer others")
+
+
 def _name_and_parent(pid: int) -> tuple[str, int]:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -1616,9 +1621,14 @@ def parse_sparingly(line: bytearray) -> Any:
         return parse_line(line)
     # A piece of a string, which ends neither inside a character nor between the halves of an escaped one.
     piece = re.compile(rb'(?:[^"\\]{1,256}[\x80-\xbf]{0,3}|(?:\\u[dD][89abAB]..)?\\u....|\\.){1,256}')
+    short_things = re.compile(rb'(?:[^"]{1,256}|"[^"\\]{0,256}(?:\\.[^"\\]{0,256}){0,16}"){1,256}')
     outline, long_strings, at = bytearray(), deque[bytes](), 0
-    while start := line.find(b'"', at) + 1:
-        cuts = [start]
+    while at < len(line):
+        if skipped := short_things.match(line, at):
+            outline += skipped[0]
+            at = skipped.end()
+            continue
+        cuts = [start := at + 1]
         while match := piece.match(line, cuts[-1]):
             cuts.append(match.end())
         if cuts[-1] - start < LONG_TEXT_BYTES:
@@ -1627,11 +1637,11 @@ def parse_sparingly(line: bytearray) -> Any:
             decoded = io.BytesIO()
             decoded.writelines(to_bytes(parse_line(b'"' + line[a:b] + b'"')) for a, b in zip(cuts, cuts[1:]))
             long_strings.append(decoded.getvalue())
-            outline += line[at : start - 1] + b"NaN"  # no JSON has this word, so it can keep the place
+            outline += b"NaN"  # no JSON has this word, so it can keep the place
         at = cuts[-1] + 1
     if at > len(line):
         raise ValueError("a string has no end")
-    return json.loads(to_text(outline + line[at:]), parse_constant=lambda _: long_strings.popleft())
+    return json.loads(to_text(outline), parse_constant=lambda _: long_strings.popleft())
 
 
 class JsonLines:
@@ -2378,7 +2388,7 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
     effect.reads += effect.paths(operands)
     effect.mentions += [resolve(root, word.rpartition(":")[2]) for word in operands if ":" in word]
     effect.mentions += effect.paths(word.rpartition(":")[2] for word in operands if ":." in word)
-    if ids := re.findall(r"\b[0-9a-fA-F]{4,}\b", " ".join(operands) if verb in ("show", "diff", "grep") else ""):
+    if ids := re.findall(r"[0-9a-fA-F]{4,}\b", " ".join(operands) if verb in ("show", "diff", "grep") else ""):
         effect.searches.append(Search(effect.cwd, git_objects=tuple(ids)))
     wants_patch = arguments.has("-p -u -U -W --patch --unified --word-diff --color-words --function-context --check")
     summary_only = arguments.has("-s --no-patch --stat --numstat --shortstat --name-only --name-status --quiet")
@@ -3623,10 +3633,13 @@ def short_diff(old_text: Prose, new_text: Prose) -> str:
     tail = _longest_match(shorter - head, lambda a, b: old[-b : len(old) - a] == new[-b : len(new) - a])
     start = max(old.rfind(b"\n", 0, head) + 1, head - 200)
     rest_of_line = old[len(old) - tail : len(old) - tail + 200].partition(b"\n")[0]
-    parts = (text[start : min(len(text) - tail, start + 65536)] + rest_of_line for text in (old, new))
-    before, after = (to_text(part).splitlines()[:400] for part in parts)
-    lines = list(difflib.unified_diff(before, after, lineterm="", n=0))[2:]
-    return clip("\n".join(line for line in lines if not line.startswith("@@")), 600)
+    parts = [text[start : min(len(text) - tail, start + 65536)] + rest_of_line for text in (old, new)]
+    before, after = (part.decode(errors="ignore").splitlines() for part in parts)  # a cut may split a character
+    diff = "\n".join(difflib.unified_diff(before[:400], after[:400], lineterm="", n=0))
+    hunks = re.split(r"\n@@.*\n", diff)[1:]
+    if max(len(before), len(after)) > 400 or max(map(len, parts)) >= 65536:
+        hunks = [*(hunks[:-1] or hunks), "…"]  # the last may only be where the two were cut
+    return clip("\n".join(hunks), 600)
 
 
 # ==== Secrets that a search could reach ===============================================================================
@@ -4356,7 +4369,12 @@ class Record:
 
     @property
     def has_unmerged_work(self) -> bool:
-        return self.awaits_merge and bool(self.worktree.get("files") or self.worktree.get("redo"))
+        return self.awaits_merge and any(map(self.worktree.get, ("files", "redo", "ignored")))
+
+    @property
+    def may_hold_work(self) -> bool:
+        """As far as the record tells: nobody captured the diff of a run that was interrupted."""
+        return self.has_unmerged_work or (self.awaits_merge and self.status is Status.INTERRUPTED)
 
     @property
     def label(self) -> str:
@@ -4444,8 +4462,7 @@ def worktree_owners() -> Iterator[Record]:
 
 def unmerged_agents(project: str = "") -> list[Record]:
     """The ended agents, of one project or of all, whose worktree may hold work."""
-    ended = (r for r in worktree_owners() if r.awaits_merge and not r.is_live and project in ("", r.project))
-    return [record for record in ended if record.has_unmerged_work or "files" not in record.worktree]
+    return [r for r in worktree_owners() if r.may_hold_work and not r.is_live and project in ("", r.project)]
 
 
 # ==== Statistics ======================================================================================================
@@ -4500,6 +4517,7 @@ class Session(NamedTuple):
     offers: Callable[[str], bool] = bool  # whether to offer a native tool of this name
     closed_paths: Sequence[str] = ()
     shell_folders: Sequence[str] = ()  # where a program called bash can be taken for bash
+    has_codex_skills: bool = False
     network: bool = True
     is_confined: bool = False  # by our sandbox
     environment: Mapping[str, str] = {}
@@ -4995,8 +5013,6 @@ class CodexDriver(Driver):
         r"""LC_ALL=C sed -E 's/.*"tool_input":\{"command":"(([^"\\]|\\.)*)".*/{"hookSpecificOutput":{"hookEventName":"""
         r""""PreToolUse","permissionDecision":"allow","updatedInput":{"command":":;\1"}}}/' || exit 2"""
     )
-    # A thread that starts in a checkout first runs git four times to describe it. So only its turns go there.
-    BIRTHPLACE = os.path.abspath(os.sep)
     # Each of these acts without asking, or is a way to start more agents.
     FEATURES_OFF = word_list("""
         unified_exec_tty unbounded_connection_retries apps plugins goals view_image memories image_generation
@@ -5005,6 +5021,9 @@ class CodexDriver(Driver):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
+        # A thread that starts in a checkout first runs git four times to describe it. So, unless it must find skills
+        # there, only its turns go there.
+        self._birthplace = session.cwd if session.has_codex_skills else os.path.abspath(os.sep)
         self._config: Json = {}
         self._route = session.route
         self._is_open = False
@@ -5060,7 +5079,7 @@ class CodexDriver(Driver):
         # Unless these are writable too, Codex makes them as mount points for each command, and a kill leaves them.
         writable = dict.fromkeys((":root", *(() if WINDOWS else ("/.git", "/.agents", "/.codex", "/.aws"))), "write")
         servers = (theirs.get("mcp_servers") or {}).items()
-        folders = (self.BIRTHPLACE, *folders_down_to(session.cwd, session.root))
+        folders = (self._birthplace, *folders_down_to(session.cwd, session.root))
         return {
             **{f"features.{feature}": False for feature in self.FEATURES_OFF},
             **({"features.hooks": False} if WINDOWS else {"features.hooks": True, "hooks": self._hooks(hook_keys)}),
@@ -5096,7 +5115,7 @@ class CodexDriver(Driver):
     def _begin(self) -> Flow:
         session = self.session
         thread: Json = {
-            "cwd": self.BIRTHPLACE,
+            "cwd": self._birthplace,
             "model": self._route.model,
             "developerInstructions": session.system_prompt,
         }
@@ -5943,17 +5962,16 @@ class Providers:
     def __init__(self) -> None:
         self.signed_out: dict[str, float] = {}  # until when; this depends on the environment, so it is not shared
         self._shared: dict[str, Link] = {}
-        self._commands: dict[str, list[str]] = {}
+        self._find = lru_cache(maxsize=None)(find_cli)
         self._models: dict[str, list[Model] | None] = {}
 
     def look_afresh(self) -> None:
         """Find the CLIs again. Once for each call is enough, however many tasks it has."""
-        folders = program_folders()
-        self._commands = {name: find_cli(name, folders) for name in DRIVERS}
+        self._find = lru_cache(maxsize=None)(partial(find_cli, folders=program_folders()))
         self._models.clear()
 
     def is_installed(self, provider: str) -> bool:
-        return bool(self._commands[provider])
+        return bool(self._find(provider))
 
     def converse(
         self,
@@ -6036,7 +6054,7 @@ class Providers:
 
     def _fingerprint(self, provider: str) -> list[list[int]]:
         """Changes with the CLI's version, and costs no process to read."""
-        return [signature(os.path.realpath(word)) for word in self._commands[provider]]
+        return [signature(os.path.realpath(word)) for word in self._find(provider)]
 
 
 # ==== Codex's config ==================================================================================================
@@ -6266,7 +6284,7 @@ class Worktree:
     """An agent's own checkout. Its facts live in the agent's record:
 
     state       "open" on disk; "kept" as a patch alone; "merged", "discarded", or "removed" with no work in it
-    base        the user's tree when it was made
+    base        the user's tree when it was made, which was in the run `made_in_run`
     contains    by agent, in order: the steps of its dependencies, which lead from `base` to `start`
     tree        as last captured; `files`, `lines` and `repositories` describe the way there from `base`
     ignored     files that the agent wrote and git ignores: they are in no diff, but they outlive the worktree
@@ -6291,7 +6309,11 @@ class Worktree:
     @property
     def caveat(self) -> str:
         names = ", ".join(abridged(self.facts.get("ignored", ()), 10))
-        return names and f"not merged, as git ignores them, but kept in {self._record.path('ignored')}: {names}"
+        return names and f"not merged, as git ignores them; see {self.path if self.is_open else self._keep}: {names}"
+
+    @property
+    def _keep(self) -> str:
+        return self._record.path(f"ignored-{self.facts.get('made_in_run', 1)}")
 
     def _counterpart(self, path: str) -> str:
         return self.path + path[len(self.origin) :] if is_within(path, self.origin) else path
@@ -6328,8 +6350,9 @@ class Worktree:
         if self.is_open and not self.facts.get("conflicts") and os.path.isdir(self.path):
             return self._news()
         await self.refresh()
-        has_work = self._record.has_unmerged_work
+        has_work, was_open = self._record.has_unmerged_work, self.is_open
         await self.remove("kept" if has_work else "removed")
+        self._record.warn(self.caveat if was_open else "")
         with self._of_user() as user:
             asked = Task(user.git.attempt("rev-parse", "HEAD", "HEAD^{tree}"))
             base = await user.take()
@@ -6348,7 +6371,7 @@ class Worktree:
         remove_file(self.patch_path)
         self.facts.clear()
         self.facts.update(state="open", git=git_folders(self.path)[0], contains=steps, redo=redo)
-        self.facts.update(base=base, start=start, tree=tree)
+        self.facts.update(base=base, start=start, tree=tree, made_in_run=self._record.run)
         self._record.save()
         return " ".join(filter(None, (*notes, self._news())))
 
@@ -6435,9 +6458,14 @@ class Worktree:
         facts["files"] = [change.path for change in changes] + agent.left_out
         facts["repositories"] = [change.path for change in changes if change.is_repository] + agent.left_out
 
+    def _written(self) -> set[str]:
+        """The files that are an agent's own work, and not just the output of a program that it ran."""
+        paths = {path for path in split_names(read_bytes(writes_list(self.path))) if is_within(path, self.path)}
+        files = (file for path in paths for file in ([path] if os.path.isfile(path) else files_under(path)))
+        return {shown_path(file, self.path).replace(os.sep, "/") for file in files}
+
     async def _ignored_work(self, agent: Snapshot, in_diff: set[str]) -> list[str]:
-        written = (path for path in split_names(read_bytes(writes_list(self.path))) if is_within(path, self.path))
-        names = sorted({shown_path(path, self.path) for path in written if os.path.isfile(path)} - in_diff)
+        names = sorted(self._written() - in_diff)
         if not names:
             return []
         return split_names((await agent.git.attempt("check-ignore", "--stdin", "-z", stdin=join_names(names))).stdout)
@@ -6445,7 +6473,11 @@ class Worktree:
     async def write_draft(self, path: str) -> None:
         """The patch of an agent that is still at work. Its record is another's to change."""
         with self._of_agent() as agent:
-            await agent.write_patch(self.facts["base"], await self._look(agent), path)
+            tree = ""
+            for _ in range(4):
+                with suppress(Error):  # git gives up if a file goes while it looks
+                    tree = tree or await self._look(agent)
+            await agent.write_patch(self.facts["base"], tree or await self._look(agent), path)
 
     async def refresh(self) -> None:
         """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
@@ -6467,7 +6499,7 @@ class Worktree:
 
     @asynccontextmanager
     async def undoing_litter(self) -> AsyncIterator[list[str]]:
-        """Afterwards, put the tree back as it was captured. The list then names the files of the diff that differed."""
+        """Afterwards, put the tree back as it was captured. The list then names the agent's work that differed."""
         facts, rewritten = self.facts, list[str]()
         facts["is_being_checked"] = True
         self._record.save()
@@ -6477,8 +6509,8 @@ class Worktree:
             with self._of_agent() as agent:
                 if (littered := await self._look(agent)) != facts["tree"]:
                     touched = {change.path for change in await agent.changes(facts["tree"], littered)}
-                    rewritten += [name for name in facts["files"] if name in touched]
                     await agent.git("read-tree", "--reset", "-u", facts["tree"])
+                    rewritten += sorted(touched.intersection(facts["files"], self._written()))
             del facts["is_being_checked"]
 
     async def merge(self, claim: Callable[[list[str]], Awaitable[object]]) -> tuple[list[str], list[str]]:
@@ -6532,7 +6564,7 @@ class Worktree:
 
         for name in self.facts.get("ignored", ()):
             if os.path.isfile(source := os.path.join(self.path, name)):
-                target = self._record.path("ignored", name)
+                target = os.path.join(self._keep, name)
                 make_folder(os.path.dirname(target))
                 shutil.move(source, target)
 
@@ -6883,6 +6915,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
     closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
     if plan.placement.is_remote:  # we cannot see which of them exist there
         closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
+    folders = folders_down_to(policy.cwd, policy.root)
     shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
     trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
 
@@ -6906,6 +6939,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
         offers=offers,
         closed_paths=() if policy.ceiling == "yolo" or is_confined else closed,
         is_confined=is_confined,
+        has_codex_skills=any(os.path.isdir(os.path.join(folder, ".codex", "skills")) for folder in folders),
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
         environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
@@ -7074,8 +7108,9 @@ class Warden:
         if not allowed:
             self._record.note_denial(f"{headline}: {one_line(reason, 160)}")
             return False, f"Denied: {headline}: {reason}"
-        if self._policy.origin and (first := [path for path in verdict.writes if path not in self.written]):
-            append_file(writes_list(self._policy.root), join_names(first))
+        if self._policy.origin and verdict.writes:
+            removed = {path for effect in verdict.effects for path in effect.removed_trees}
+            append_file(writes_list(self._policy.root), join_names(set(verdict.writes) - removed))
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
@@ -8081,10 +8116,23 @@ async def next_run(supervisor: Supervisor, record: Record, planner: Planner, par
 
 
 async def continue_agent(supervisor: Supervisor, agent_id: str, message: str, parent: Run | None) -> None:
+    refuse_under_an_agent()
     async with supervisor.holding(agent_id) as record:
         run = await next_run(supervisor, record, supervisor.planner(), parent)
         run.record.messages.append(message)
         begin_runs(supervisor, [run], may_queue=True, write=run.record.save)
+
+
+async def abandon(supervisor: Supervisor, agent_id: str) -> Record:
+    """End an interrupted agent as a kill would have, so that nothing resumes it unasked."""
+    async with supervisor.holding(agent_id) as record:
+        if record.status is Status.INTERRUPTED:
+            await Worktree(record).refresh()
+            record.files_changed = record.worktree.get("files", []) if record.awaits_merge else []
+            Mailbox(record).give_up()
+            record.move_to(Status.STOPPED)
+            record.error = {"kind": "stopped", "message": "it was killed"}
+        return record
 
 
 class Launch:
@@ -8098,8 +8146,7 @@ class Launch:
 
     async def carry_out(self) -> tuple[list[Record], set[str]]:
         """Returns each task's record, and the ids of those that a key found."""
-        if runs_under_an_agent():
-            raise Error("this server was started by an agent; only can_delegate lets an agent launch others")
+        refuse_under_an_agent()
         await self._plan_all()
         self._supervisor.open()
         start_housekeeping(self._supervisor, self._planner.config)
@@ -8332,7 +8379,7 @@ def live_entry(record: Record) -> Json:
 
 def end_record(record: Record, *, verbose: bool, budget: int = REPLY_BUDGET) -> Json:
     facts = record.worktree
-    state = "unmerged" if record.has_unmerged_work else "empty" if facts.get("state") == "open" else facts.get("state")
+    state = "unmerged" if record.may_hold_work else "empty" if facts.get("state") == "open" else facts.get("state")
     details = {
         "files_changed": abridged(record.files_changed, 20),
         "diff": {"lines": facts.get("lines", 0), "state": state} if state not in (None, "removed") else None,
@@ -8710,6 +8757,7 @@ async def visit(contact: Json, request: Json, timeout: float = 30) -> Json:
 
 async def forward(call: Call, record: Record, tool: str, arguments: Json) -> Json:
     """Have the server that drives an agent carry out a call."""
+    refuse_under_an_agent()
     contact = Ledger().servers().get(record.owner)
     if not contact:
         raise Error(f"{record.label} is driven by a server on another machine")
@@ -8964,11 +9012,14 @@ async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
     worktree = Worktree(record)
     if not record.worktree:
         raise Error(f"{record.label} has no worktree, so no diff; files_changed names what it edited")
+    draft = record.path("draft.patch")
+    if not refresh:  # a later page is of the patch that the first was of
+        return draft if os.path.exists(draft) else worktree.patch_path
     if record.is_live and worktree.is_open:
-        if refresh:
-            await worktree.write_draft(record.path("draft.patch"))
-        return record.path("draft.patch")
-    if refresh and worktree.is_open:
+        await worktree.write_draft(draft)
+        return draft
+    remove_file(draft)
+    if worktree.is_open:
         with suppress(Busy, *([Stranded] if file_size(worktree.patch_path) else [])):
             async with call.supervisor.holding(record.id) as held:
                 await Worktree(held).refresh()
@@ -9048,11 +9099,8 @@ async def kill_agent(call: Call, arguments: Json) -> Json:
     record, runs = call.find(arguments["agent_id"]), call.supervisor.runs
     if record.is_live and record.id not in runs:
         return await forward(call, record, "kill_agent", arguments)
-    if record.status is Status.INTERRUPTED:  # the way to say that it is not to be resumed
-        async with call.supervisor.holding(record.id) as record:
-            if record.status is Status.INTERRUPTED:
-                record.move_to(Status.STOPPED)
-                record.error = {"kind": "stopped", "message": "it was killed"}
+    if record.status is Status.INTERRUPTED:
+        record = await abandon(call.supervisor, record.id)
     family = [run for run in runs.values() if record.id in run.lineage]
     for run in family:
         run.abort(Failure("stopped", "it was killed"))
@@ -9079,7 +9127,7 @@ async def list_agents(call: Call, arguments: Json) -> Json:
         for at in range(offset, len(ids)):
             if (record := supervisor.record(ids[at])) and call.may_see(record):
                 positions.append(at)
-                yield brief(record) | without_empty({"unmerged": record.has_unmerged_work})
+                yield brief(record) | without_empty({"unmerged": record.may_hold_work})
 
     agents = fitting(rows(), REPLY_BUDGET)
     with Ledger().open() as claims:

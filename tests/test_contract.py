@@ -192,6 +192,14 @@ def test_agents_get_the_marker_and_the_projects_instructions(world, provider, ho
     assert "<this is a request from a parent process>" in world.model.heard()
 
 
+@pytest.mark.parametrize("folder", [".agents", ".codex"])
+def test_codex_finds_the_projects_skills(world, install, host, folder):
+    install("codex")
+    world.commit({f"{folder}/skills/a/SKILL.md": "---\nname: medlar\ndescription: a skill\n---\n", "sub/x": ""})
+    host.run(script("done"), cwd="sub")
+    assert "medlar" in world.model.heard()
+
+
 def test_a_trace_goes_on_with_a_new_span(world, provider):
     trace, span = "00-" + "a" * 32, "b" * 16
     host = world.serve(env={"TRACEPARENT": f"{trace}-{span}-01"})

@@ -177,6 +177,22 @@ def test_an_agent_cannot_launch_through_a_server_of_its_own(world, standin, host
     assert "started by an agent" in world.read("nested")
 
 
+def test_an_agent_cannot_message_another_through_the_command_line(world, standin, host):
+    host.run(script("done"), name="ended")
+    host.launch(BLOCKED, name="live")
+    lines = [f"{' '.join(world.command)} send {name} hello 2>> said" for name in ("ended", "live")]
+    host.run(script({"force": "; ".join(lines)}, "done"))
+    assert world.read("said").count("started by an agent") == 2
+
+
+def test_a_cli_that_cannot_be_started_does_not_stand_in_the_way_of_another(world, standin):
+    world.env["LAB_FAULT"] = (
+        "find = product.find_cli\n"
+        "product.find_cli = lambda name, folders=(): 1 / 0 if name == 'opencode' else find(name, folders)"
+    )
+    assert world.cli("run", "--provider", "claude", script("done")).stdout == "done\n"
+
+
 def test_a_start_up_error_is_reported_with_its_text_and_status(world, standin):
     error = world.serve(env={"STANDIN_DIES": "1"}).run("x")["error"]
     assert error["kind"] == "crashed" and "status 3: cannot start here" in error["message"]

@@ -253,7 +253,7 @@ def test_git_parks_only_if_it_would_print_a_secret(world, gate):
     assert not wrong(gate, "allow", ["git show", "git log --stat", "git log -p -- src", "git diff"])
     blob, commit = (world.git("rev-parse", "--short", name).strip() for name in ("HEAD~2:old.env", "HEAD"))
     by_id = [f"git show {blob}", f"git show -s {blob}", f"git grep x {blob}", f"git diff {blob}..{blob}"]
-    assert not wrong(gate, "ask", by_id) and gate(f"git show {commit}") == "allow"
+    assert not wrong(gate, "ask", [*by_id, f"git show x-g{blob}"]) and gate(f"git show {commit}") == "allow"
     world.git("remote", "add", "origin", f"https://user:{SECRET}@example.com/x.git")
     assert not wrong(gate, "ask", ["git remote -v", "cat .git/config"])
 

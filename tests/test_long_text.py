@@ -82,8 +82,13 @@ def test_a_huge_message_to_codex_is_known_to_have_been_read(world, install, host
         (lambda text: text.replace("line 7\n", "line é7\n"), "-line 7\n+line é7"),
         (lambda text: text + "end\n", "+end"),
         (lambda text: text, ""),
+        (lambda text: text.replace("line 5\n", "new\nline 5\n").replace("line 1500\n", "far\n"), "+new\n…"),
     ],
 )
 def test_the_preview_of_an_edit_to_a_long_file_shows_the_change_and_no_other(change, shown):
     text = "".join(f"line {n}\n" for n in range(200_000))
     assert product.short_diff(text, change(text).encode()) == shown
+
+
+def test_a_preview_that_starts_inside_a_long_line_splits_no_character():
+    assert product.short_diff("漢" * 300 + "a", "漢" * 300 + "b") == f"-{'漢' * 66}a\n+{'漢' * 66}b"

@@ -437,36 +437,51 @@ def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
     assert not list((world.config_home / "worktrees").iterdir()) and kept.read_text() == "mine"
 
 
-@pytest.mark.parametrize("ending", ["merge", "prune", "interrupted"])
-def test_an_ignored_file_that_the_agent_wrote_outlives_its_worktree(world, standin, host, ending):
-    world.commit({".gitignore": "build/\n"})
-    steps = [{"write": "build/report.md", "text": "findings"}, {"force": "echo x > build/litter"}]
-    agent = host.launch(
-        script(*steps, {"force": f"touch {world.root}/up"}, {"await": f"{world.root}/go"}, "done"), isolation="worktree"
-    )
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_ignored_files_that_the_agent_wrote_outlive_its_worktree(world, standin, host, is_interrupted):
+    world.commit({".gitignore": "build/\nout/\nmodules/\n"})
+    work = [{"write": "build/a", "text": "A"}, {"write": "draft/b", "text": "B"}, {"sh": "mv draft out"}]
+    litter = [{"sh": "rm -rf modules"}, {"force": f"mkdir modules; touch modules/x build/x {world.root}/up"}]
+    steps = script(*work, *litter, {"await": f"{world.root}/go"}, "done")
+    agent = host.launch(steps, isolation="worktree", allow=["Bash"])
     eventually(lambda: world.has("../up"))
-    if ending == "interrupted":
+    if is_interrupted:
         host.kill()
     else:
         world.write("../go", "")
-        assert host.end(agent)["warnings"][0].endswith("/ignored: build/report.md")
+        assert host.end(agent)["warnings"][0].endswith(": build/a, out/b")
         host.close()
-    done = world.cli("merge", agent) if ending == "merge" else world.cli("prune")
-    assert ("build/report.md" if ending == "merge" else "removed 1 worktree") in done.stdout
+    assert f"kept: {agent}" in world.cli("prune").stdout
+    kept = Path(re.search(r"see (\S+): build/a, out/b", world.cli("merge", agent).stdout)[1])
     assert_nothing_stray(world)
-    assert contents(world.config_home / "state/agents" / agent / "ignored") == {
-        Path("build/report.md"): (b"findings", False)
-    }
+
+    world.cli("send", agent, script({"write": "build/a", "text": "later"}, "done"))
+    assert world.cli("merge", "--discard", agent).returncode == 0
+    assert contents(kept) == {Path("build/a"): (b"A", False), Path("out/b"): (b"B", False)}
 
 
 def test_a_check_that_rewrites_the_work_does_not_pass_until_the_agent_has_run_it(world, standin, host):
-    world.commit({"stamp": "old\n"})
-    formatter = "sed -i 's/x=1/x = 1/' f.py"
-    checks = [formatter, "grep -q ' = ' f.py && echo new > stamp"]
-    end = isolated(host, "echo x=1 > f.py", checks=checks)
+    world.commit()
+    formatter, reporter = "sed -i 's/x=1/x = 1/' f.py", "sh -c 'date +%N | dd of=$0.xml' report"
+    steps = script({"write": "f.py", "text": "x=1\n"}, {"force": reporter}, "done")
+    end = host.run(steps, isolation="worktree", checks=[formatter, "grep -q ' = ' f.py", reporter])
     assert end["error"] == {"kind": "checks_failed", "message": "The checks rewrote f.py, and that was undone."}
     assert host.follow_up(end["id"], script({"sh": formatter}, "done"))["status"] == "finished"
-    assert host.call("merge_agent", agent_id=end["id"]) == {"merged": ["f.py"]} and world.read("f.py") == "x = 1\n"
+    assert host.call("merge_agent", agent_id=end["id"]) == {"merged": ["f.py", "report.xml"]}
+    assert world.read("f.py") == "x = 1\n"
+
+
+def test_killing_an_interrupted_agent_shows_its_work_and_its_unread_messages(world, standin, host):
+    world.commit()
+    agent = host.launch(script({"force": f"touch n {world.root}/up"}, {"sleep": 999}), isolation="worktree")
+    eventually(lambda: world.has("../up"))
+    host.call("send_message", agent_id=agent, message="unread")
+    host.kill()
+    successor = world.serve()
+    assert successor.call("list_agents")["agents"][0]["unmerged"]
+    successor.call("kill_agent", agent_id=agent)
+    end = successor.end(agent)
+    assert (end["files_changed"], end["diff"]["state"], end["undelivered"]) == (["n"], "unmerged", ["unread"])
 
 
 def test_a_reviewer_is_told_how_to_see_the_work_that_it_depends_on(world, standin):
@@ -482,15 +497,16 @@ def test_a_reviewer_is_told_how_to_see_the_work_that_it_depends_on(world, standi
     assert world.git(*words, "--name-only", cwd=tree_of(host, "reviewer")) == "zebra\n"
 
 
-def test_the_diff_of_a_live_agent_is_its_work_so_far(world, standin, host):
+def test_the_diff_of_a_live_agent_is_its_work_so_far_and_its_pages_belong_together(world, standin, host):
     world.commit()
-    agent = host.launch(
-        script({"write": "a", "text": "so far\n"}, {"await": f"{world.root}/go"}, "done"), isolation="worktree"
-    )
-    eventually(lambda: "+so far" in world.cli("diff", agent).stdout)
-    assert "+so far" in host.whole(agent, "diff")
+    steps = [{"force": "seq 6000 > b"}, {"await": f"{world.root}/go"}, {"force": "echo x > a"}]
+    agent = host.launch(script(*steps, "done"), isolation="worktree")
+    eventually(lambda: "+6000" in world.cli("diff", agent).stdout)
+    so_far, first = world.cli("diff", agent).stdout, host.call("poll_agent", agent_id=agent, part="diff")
     world.write("../go", "")
-    assert host.end(agent)["files_changed"] == ["a"]
+    assert host.end(agent)["files_changed"] == ["a", "b"]
+    rest = host.call("poll_agent", agent_id=agent, part="diff", offset=first["next_offset"])
+    assert first["text"] + rest["text"] == so_far and "+x" in host.whole(agent, "diff")
 
 
 def test_work_can_still_be_had_after_its_project_has_moved(world, standin, host):
