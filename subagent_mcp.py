@@ -2210,6 +2210,7 @@ class Effect:
         self.mentions: list[str] = []  # words of an opaque program that may be files
         self.searches: list[Search] = []
         self.writes: list[str] = []
+        self.overwrites: list[str] = []  # the writes that keep nothing of what was there
         self.new_folders: list[str] = []
         self.thinned_folders: list[str] = []  # some files under them are deleted
         self.removed_trees: list[str] = []
@@ -2719,6 +2720,8 @@ def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
             effect.links[effect.writes[-1]] = os.path.normpath(os.path.join(effect.cwd, folder, entry))
     else:
         effect.note_writes(targets, OUTPUT_STREAMS if name == "tee" else ())
+    if name in ("cp", "mv") or (name == "tee" and not arguments.has("-a --append")):
+        effect.overwrites += [path for path in effect.writes if path not in effect.reads]
     if name == "rm" and any(flag in ("-r", "-R") or flag.startswith("--r") for flag, _ in arguments.flags):
         effect.removed_trees += effect.writes
     return arguments.understood and name not in ("ln", "chmod") and not effect.searches
@@ -2731,9 +2734,9 @@ def study_dd(name: str, words: Sequence[str], effect: Effect) -> bool:
     return False
 
 
-def patch_targets(patch: str) -> list[str]:
+def patch_targets(patch: str, verbs: str = r"\w+ File|Move to") -> list[str]:
     """The files that a patch in Codex's format touches."""
-    return [path.strip() for path in re.findall(r"(?m)^[ \t]*\*\*\* (?:\w+ File|Move to): (.+)$", patch)]
+    return [path.strip() for path in re.findall(rf"(?m)^[ \t]*\*\*\* (?:{verbs}): (.+)$", patch)]
 
 
 # Each returns whether it understood every word; it notes the files in the effect either way.
@@ -2920,6 +2923,7 @@ class LineStudy:
             if not word.known or word.text.startswith(("/dev/tcp/", "/dev/udp/", "!")) or operator in ("<&", "<>"):
                 effect.cannot_read(f"it redirects to {clip(word.text, 60)}")
             (effect.reads if operator[0] == "<" else effect.writes).extend(effect.paths([word.text], ()))
+            effect.overwrites += [] if operator.endswith(">>") else effect.writes
 
     def _change_folder(self, words: list[Word], effect: Effect) -> str | None:
         target = words[1] if len(words) > 1 else quoted(self._home)
@@ -3002,6 +3006,7 @@ class LineStudy:
         elif name == "apply_patch":
             patch = Word(words[0], "") if words else document
             effect.note_writes(patch_targets(patch.text) if patch else ())
+            effect.overwrites += effect.paths(patch_targets(patch.text, "Add File") if patch else ())
             return bool(patch and patch.known and effect.writes)
         elif name == "rg":
             return study_ripgrep(name, words, effect, piped=piped and not command.redirects)
@@ -3310,6 +3315,7 @@ class Action(NamedTuple):
     text: str = ""  # the command, the URL or the question; for Grep, its globs
     paths: tuple[str, ...] = ()
     preview: str = ""  # a short diff, or a caveat, for whoever approves it
+    overwrites: tuple[str, ...] = ()  # the paths that are written whole
 
 
 class Level(IntEnum):
@@ -3333,6 +3339,14 @@ class Verdict(NamedTuple):
     def writes(self) -> list[str]:
         paths = dict.fromkeys(path for effect in self.effects for path in effect.writes)
         return [path for path in paths if UNKNOWN_WORD.text not in path]
+
+    @property
+    def reads(self) -> list[str]:
+        return [path for effect in self.effects for path in effect.reads]
+
+    @property
+    def overwrites(self) -> list[str]:
+        return [path for effect in self.effects for path in effect.overwrites]
 
     @property
     def may_change(self) -> bool:
@@ -3435,7 +3449,7 @@ def effects_of(action: Action, home: str) -> list[Effect]:
     paths = list(dict.fromkeys(effect.paths(dict.fromkeys((*tidied, *action.paths)), ())))
     effect.native_tool = tool
     if tool in EDIT_TOOLS:
-        effect.kind, effect.writes = Kind.EDIT, paths
+        effect.kind, effect.writes, effect.overwrites = Kind.EDIT, paths, effect.paths(action.overwrites, ())
     elif tool == "Grep":
         globs = [glob for part in action.text.split() for glob in ([part] if "{" in part else part.split(","))]
         effect.note_reads(paths, ripgrep_search(globs, hidden=True, ignored=False))
@@ -3492,7 +3506,8 @@ class Weighing:
         """The limits that the launch set. They hold under every ceiling."""
         effect, policy = self._effect, self._policy
         if policy.read_only and effect.kind > Kind.SAFE and not self._named_by(policy.grants):
-            return "this agent is read-only"
+            unknown = f", and {one_line(effect.text, 40) or 'this'} is not known to only read"
+            return "this agent is read-only" + ("" if self._changed else unknown)
         for path in (*self._changed, *([effect.cwd] if effect.kind >= Kind.OPAQUE else ())):
             if policy.origin and is_within(path, policy.origin) and not is_within(path, policy.root):
                 return f"{path} is in the main checkout; this agent works in {policy.root}"
@@ -4096,12 +4111,13 @@ class Obstacle(NamedTuple):
     kind: str  # "cap", "limit" or "claim"
     holders: Sequence[Claim]
     path: str = ""
+    limit: str = ""  # the config key
 
     def __str__(self) -> str:
         names = ", ".join(claim.label for claim in self.holders[:20])
         if self.kind == "claim":
             return f"{self.path or 'the checkout'} is held by {names}"
-        what = "slots" if self.kind == "cap" else "places under the limit"
+        what = "slots" if self.kind == "cap" else f"places under {self.limit}"
         return f"all {len(self.holders)} {what} are held: {names}"
 
 
@@ -4128,13 +4144,13 @@ def admission_obstacle(want: Claim, claims: Sequence[Claim], limits: Limits) -> 
     running = [claim for claim in claims if claim.standing is Standing.RUNNING]
     pool = [claim for claim in running if claim.pool == want.pool]
     counts = (
-        ("cap", pool, limits.slots),
-        ("limit", [claim for claim in running if claim.server == want.server], limits.per_server),
-        ("limit", [claim for claim in running if claim.writer], limits.writers if want.writer else None),
+        ("", pool, limits.slots),
+        ("maxAgentsPerServer", [claim for claim in running if claim.server == want.server], limits.per_server),
+        ("maxWriters", [claim for claim in running if claim.writer], limits.writers if want.writer else None),
     )
-    for kind, holders, limit in counts:
+    for key, holders, limit in counts:
         if limit is not None and len(holders) >= limit:
-            return Obstacle(kind, holders)
+            return Obstacle("limit" if key else "cap", holders, limit=key)
     if not want.writer:
         return None
     for other in strangers(want, claims):
@@ -4942,7 +4958,8 @@ class ClaudeDriver(Driver):
             return Action(INTERNAL, cwd, path)
         if tool in EDIT_TOOLS:
             new = given.get("new_string") or given.get("content") or given.get("new_source") or ""
-            return Action(tool, cwd, paths=(path,), preview=short_diff(given.get("old_string", ""), new))
+            preview, whole = short_diff(given.get("old_string", ""), new), (path,) if tool == "Write" else ()
+            return Action(tool, cwd, paths=(path,), preview=preview, overwrites=whole)
         if tool == "Glob":
             fixed_start = re.split(r"[^/]*[*?\[{]", given.get("pattern", ""))[0]
             return Action(tool, cwd, paths=(os.path.join(path, fixed_start),))
@@ -5265,15 +5282,18 @@ class CodexDriver(Driver):
         elif method == "item/commandExecution/requestApproval":
             self._ask(message["id"], message, self._command(given, cwd))
         elif method == "item/fileChange/requestApproval":
-            changes = self._changes.get(given["itemId"], [])
-            paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
-            preview = clip("\n".join(map(self._preview, changes)), 600)
-            self._ask(message["id"], message, Action("Edit", cwd, paths=tuple(paths), preview=preview))
+            self._ask(message["id"], message, self._edit(self._changes.get(given["itemId"], []), cwd))
         elif method == "item/tool/requestUserInput":
             questions = "\n".join(each["question"] for each in given["questions"])
             self._ask(message["id"], message, Action(QUESTION, cwd, questions))
         else:
             self.events.append(Send(self.refusal(message) or {}))
+
+    def _edit(self, changes: list[Json], cwd: str) -> Action:
+        paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
+        added = (change["path"] for change in changes if change["kind"].get("type") == "add")
+        preview = clip("\n".join(map(self._preview, changes)), 600)
+        return Action("Edit", cwd, paths=tuple(paths), preview=preview, overwrites=tuple(added))
 
     @staticmethod
     def _preview(change: Json) -> str:
@@ -5516,8 +5536,11 @@ class GeminiDriver(AcpDriver):
             action = Action("PowerShell" if WINDOWS else "Bash", cwd, call["title"])
         elif kind == "read":
             action = Action("Read", cwd, paths=tuple(place["path"] for place in call.get("locations", ())))
+        elif kind == "edit":
+            action = self._edit(call)
+            action = action._replace(overwrites=action.paths if call["toolCallId"].startswith("write_file") else ())
         else:
-            action = self._edit(call) if kind == "edit" else self._unknown(call, {})
+            action = self._unknown(call, {})
         self._ask(message["id"], message, action)
 
 
@@ -5620,7 +5643,10 @@ exit 126
         elif kind == "fetch" and "url" in given:
             action = Action("WebFetch", cwd, given["url"])
         elif kind == "edit":
-            action = self._edit(call, *patch_targets(to_text(given.get("patchText", ""))))
+            patch = to_text(given.get("patchText", ""))
+            action = self._edit(call, *patch_targets(patch))
+            whole = action.paths if "content" in given else patch_targets(patch, "Add File")
+            action = action._replace(overwrites=tuple(whole))
         else:
             action = self._unknown(call, given)
         self._ask(message["id"], message, action)
@@ -5643,6 +5669,7 @@ DRIVERS: dict[str, type[Driver]] = {
 # Every driver speaks over stdio, so where an agent runs is a matter of what stands before its command.
 
 SANDBOX = "sandbox"
+PROJECT_SETTINGS = (".claude", ".codex", ".gemini", ".opencode", ".mcp.json", "opencode.json", "opencode.jsonc")
 # The same on every remote shell's command line. The real script, with its paths and keys, comes as a line of stdin.
 REMOTE_BOOT = 'IFS= read -r script && eval "$script"'
 # `cat` sees the connection end. The mark in the environment finds even what has left the process tree.
@@ -5707,11 +5734,15 @@ def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
             bind("--ro-bind", os.path.join(folder, name))
         mounts += ["--tmpfs", os.path.join(folder, "hooks"), "--remount-ro", os.path.join(folder, "hooks")]
         bind("--ro-bind", os.path.join(folder, "hooks"))
-    for name in (".claude", ".codex", ".gemini", ".mcp.json", *([".git"] if policy.origin else [])):
+    for name in (*PROJECT_SETTINGS, *([".git"] if policy.origin else [])):
         bind("--ro-bind", os.path.join(policy.root, name))
     for mount in cli_mounts(provider, private):
         bind(*mount)
     return mounts + "--unshare-pid --unshare-ipc --die-with-parent --cap-drop ALL --setenv TMPDIR /tmp".split()
+
+
+def project_settings(root: str) -> set[str]:
+    return {name for name in PROJECT_SETTINGS if os.path.lexists(os.path.join(root, name))}
 
 
 class Placement(NamedTuple):
@@ -6952,6 +6983,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
 
 class Ticket:
     def __init__(self, want: Claim, limits: Limits, pools: Sequence[str], *, may_wait: Sequence[str]) -> None:
+        self.on_wait: Callable[[Obstacle], object] = bool
         self.want = want
         self.limits = limits
         self.pools = pools
@@ -7011,6 +7043,7 @@ class Admission:
             obstacle = blocked.get(shape) or self._place(ticket, claims)
             if obstacle and obstacle.kind in ticket.may_wait:
                 blocked[shape] = obstacle
+                ticket.on_wait(obstacle)
                 if want.whole and not self.ledger.own(want.holder):
                     claims.append(want._replace(standing=Standing.WAITING))
                     self.ledger.put(claims[-1])
@@ -7073,6 +7106,36 @@ class Request:
         self.answer: Future[tuple[bool, str]] = Future()  # whether it is allowed, and why
 
 
+class Sightings:
+    """What each file held when the agent last saw it. Writing one whole would erase whatever came since."""
+
+    def __init__(self, record: Record) -> None:
+        self.refused: dict[str, str] = {}  # the files that it has yet to look at again, and what it was told
+        self._path = record.path("seen.json")
+        self._seen: dict[str, list[int]] = load(self._path).get("files", {}) if record.run > 1 else {}
+
+    @staticmethod
+    def checksum(path: str) -> list[int]:
+        import zlib
+
+        is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+        return [file_size(path), zlib.crc32(read_bytes(path, 0, MB))] if is_readable else []
+
+    def note(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._seen[path] = self.checksum(path)
+            self.refused.pop(path, None)
+
+    def first_changed(self, paths: Iterable[str]) -> str:
+        return next((p for p in paths if p in self._seen and self.checksum(p) not in ([], self._seen[p])), "")
+
+    def save(self, written: Iterable[str]) -> None:
+        """For its next run: the user may well edit its work in between."""
+        self.note(written)
+        if self._seen:
+            save(self._path, {"files": self._seen})
+
+
 class Warden:
     def __init__(self, record: Record, plan: Plan, admission: Admission, announce: Callable[[Status], object]) -> None:
         self.requests: dict[str, Request] = {}
@@ -7080,6 +7143,7 @@ class Warden:
         self.has_changed = False
         self.written: dict[str, list[int]] = {}  # each file, with its signature from before the first write
         self.missed: dict[str, str] = {}  # files that it wanted and never got, and why
+        self.sightings = Sightings(record)
         self.unanswered = ""
         self._record = record
         self._policy = plan.policy
@@ -7114,6 +7178,7 @@ class Warden:
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
+        self.sightings.note((*verdict.reads, *verdict.writes))
         if verdict.may_change:
             self.has_changed = True
             self.lookout.forget()
@@ -7132,12 +7197,27 @@ class Warden:
             if not rewrite and obstacle.path not in self.written:
                 self.missed[obstacle.path] = reason
             return False, reason
-        allowed, reason = (True, "") if verdict.level is Level.ALLOW else await self.park(action, verdict)
+        allowed, reason = await self._ask_unless_stale(action, verdict)
         if not allowed and before:
             still_wanted = {path for request in self.requests.values() for path in request.verdict.writes}
             unused = set(paths).difference(before.files, self.written, still_wanted)
             self._admission.give_back(holder, unused, rewrite=rewrite and not before.rewriting)
         return allowed, reason
+
+    async def _ask_unless_stale(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
+        """Neither the agent nor whoever approves may replace what they have not seen."""
+        blind = set(verdict.overwrites).difference(verdict.reads, self.written)  # it has held those that it wrote
+        answer, changed = (True, ""), self.sightings.first_changed(blind)
+        if not changed and verdict.level is not Level.ALLOW:
+            before = {path: Sightings.checksum(path) for path in verdict.overwrites}
+            answer = await self.park(action, verdict)
+            changed = next((path for path in before if answer[0] and Sightings.checksum(path) != before[path]), "")
+        if not changed:
+            return answer
+        reason = f"{shown_path(changed, self._policy.root)} has changed meanwhile; read it again before you replace it"
+        self.sightings.refused[changed] = reason
+        self._record.log("deny", reason)
+        return False, reason
 
     async def park(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
         if len(self.requests) >= MAX_PARKED:
@@ -7162,6 +7242,8 @@ class Warden:
         summary = summarize(action, self._policy.root)
         if len(summary) > 1500:
             summary = f"{summary[:1500]}… [{len(summary) - 1500} more characters: read them with poll_agent part=log]"
+        if action.tool != "Bash" and any(map(file_size, verdict.overwrites)):
+            summary += "\n[This replaces all of a file that exists.]"
         kind = max(effect.kind for effect in verdict.effects)
         if kind is Kind.UNREADABLE and self._logs_doubts:
             self._record.log("warning", "the gate could not read all of this request")
@@ -7300,8 +7382,8 @@ class Verifier:
         """Raise unless the run really did all that it was asked."""
         if self._warden.unanswered:
             raise Failure("unanswered", f"nobody answered in time, so this was not done: {self._warden.unanswered}")
-        if self._warden.missed:
-            raise Failure("conflict", next(iter(self._warden.missed.values())))
+        for reason in (self._warden.missed | self._warden.sightings.refused).values():
+            raise Failure("conflict", reason)
         if complaint:
             raise Failure("checks_failed", one_line(complaint.partition("\n")[0], 400))
         if schema := self._plan.task.get("output_schema"):
@@ -7431,6 +7513,7 @@ class Run:
         self.warden = Warden(record, self.plan, supervisor.admission, self.announce)
         self._verifier = Verifier(record, self.plan, self.warden, supervisor.on_activity)
         self._note = note  # from us, to go with the first turn
+        self._unshielded: set[str] = set()  # settings that the sandbox cannot make read-only, as they do not exist
         self._mailbox = Mailbox(record)
         self._answer = AnswerFile(record.answer_path, is_one_document="output_schema" in plan.task)
         self._conversation: Conversation | None = None
@@ -7462,7 +7545,14 @@ class Run:
         may_wait = () if self.parent else ("limit", "claim", "cap") if may_queue else ("limit", "claim")
         hosts = self._hosts() or plan.placement.hosts
         self.ticket = Ticket(want, limits, [plan.placement.pool(host) for host in hosts], may_wait=may_wait)
+        self.ticket.on_wait = self._note_obstacle
         return self.ticket
+
+    def _note_obstacle(self, obstacle: Obstacle) -> None:
+        if obstacle.kind == "claim":
+            self.record.doing = f"waiting: {obstacle._replace(path=shown_path(obstacle.path, self.policy.root))}"
+        else:
+            self.record.doing = f"waiting for a slot{', under ' + obstacle.limit if obstacle.limit else ''}"
 
     def _hosts(self) -> list[str]:
         """A conversation lives on the host where it began."""
@@ -7531,6 +7621,7 @@ class Run:
             return self.supervisor.records(self.record.depends_on)
         records = []
         for agent_id in self.record.depends_on:
+            self.record.doing = f"waiting for {agent_id}, which it depends on"
             records.append(await self.supervisor.await_end(agent_id))
             if records[-1].status is not Status.FINISHED:
                 raise Failure("skipped", f"{records[-1].label}, which it depends on, ended {records[-1].status.value}")
@@ -7543,7 +7634,7 @@ class Run:
         pool = await self.ticket.granted
         self.record.host = pool.removeprefix(self.plan.placement.pool(""))
         if self.record.status is Status.QUEUED:
-            self.record.active = time.time()
+            self.record.active, self.record.doing = time.time(), ""
             self.announce(Status.PROCESSING)
 
     async def _work(self, dependencies: list[Record]) -> None:
@@ -7553,6 +7644,8 @@ class Run:
             os.makedirs(self.policy.cwd, exist_ok=True)
         if schema := task.get("output_schema"):
             notes.append(f"Your final answer must be only JSON that fits this schema:\n{compact(schema)}")
+        if self.plan.placement.kind == SANDBOX:
+            self._unshielded = set(PROJECT_SETTINGS) - project_settings(self.policy.root)
         await self._verifier.clear_checks()
         assignment = [task["prompt"], *map(handover, dependencies)]
         try:
@@ -7570,8 +7663,8 @@ class Run:
         """Verify, and go back to the agent while it has messages to read or repairs left. Returns what is wrong."""
         while True:
             self._mailbox.note_taken_up()  # the turn has ended well, so it has read them
-            for delegate in self._delegates() if self.worktree else ():  # their edits belong in its diff
-                await delegate.ended
+            for delegate in self._delegates() if self.worktree or self.plan.task.get("checks") else ():
+                await delegate.ended  # its edits belong in the diff, and under the checks
             complaint = "" if self.record.messages else await self._verifier.verify()
             if self.record.messages:
                 self._answer.keep()
@@ -7725,6 +7818,8 @@ class Run:
             await self._hang_up()  # it may be in the middle of a write, so it keeps its claims until it is gone
             for run in delegates:
                 await run.ended
+        with suppress(OSError):
+            self.warden.sightings.save(self.warden.written)
         try:
             await self._list_changes(capture=failure is not None)
         except (Error, OSError) as error:
@@ -7748,6 +7843,8 @@ class Run:
         else:
             changed = (path for path, before in self.warden.written.items() if signature(path) != before)
             record.files_changed = [shown_path(path, self.policy.root) for path in changed]
+        if self._unshielded and (made := sorted(self._unshielded & project_settings(self.policy.root))):
+            record.warn(f"{', '.join(made)} appeared during the run, and can make an assistant run commands; check it")
         if len(record.files_changed) > 20:
             record.log("changed", "\n".join(record.files_changed))
 
@@ -8610,6 +8707,10 @@ def session_path(session: str) -> str:
     return state_path("sessions", digest(session)[:32] + ".json")
 
 
+def reservation_prefix(session: str) -> str:
+    return digest(session)[:16]
+
+
 def recap(project: str) -> str:
     """What a host must know after it has lost its context."""
     with Ledger().open() as claims:
@@ -8632,7 +8733,7 @@ class Hook:
         self.session = str(payload.get("session_id") or "")
         self._cwd = os.path.realpath(payload.get("cwd") or ".")
         self._state = load(session_path(self.session))
-        self._prefix = digest(self.session)[:16]
+        self._prefix = reservation_prefix(self.session)
 
     def answer(self) -> Json:
         if not self.session or is_marked(str(self._payload.get("prompt"))):
@@ -9442,6 +9543,8 @@ class McpServer:
             Task(self._report_progress(meta["progressToken"], call, done))
         try:
             call.folder = await self._folder()
+            if "threadId" in meta:  # Codex has moved on from its edit, and has no hook for one that failed
+                Ledger().drop_reservations(reservation_prefix(str(meta["threadId"])))
             if name == "orchestration-mode":
                 hooked = load(session_path(f"host {host_pid()}")).get("session") if "gemini" in self._client else ""
                 call.session = str(meta.get("threadId") or self._session or hooked or "")
@@ -10064,7 +10167,7 @@ def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
 class Top:
     """The live view. A key acts on the very request that is on the screen, never on one that came since."""
 
-    KEYS = "j/k select   a approve   d deny   x kill   q quit"
+    KEYS = "j/k select   a approve   d deny   x x kill   q quit"
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -10072,6 +10175,7 @@ class Top:
         self._selected = ""
         self._message = ""
         self._is_whole = False
+        self._doomed = ""  # a second x kills it
 
     async def run(self) -> None:
         with single_keys() as read_key:
@@ -10120,11 +10224,13 @@ class Top:
         if not key or not self._agents:
             return
         self._message, position = "", self._position()
-        agent = self._agents[position]
+        agent, doomed, self._doomed = self._agents[position], self._doomed, ""
         if step := {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1}.get(key):
             self._selected = self._agents[(position + step) % len(self._agents)]["id"]
+        elif key == "x" and doomed:  # the one that was named, wherever the cursor has gone since
+            await call_tool(self._call, "kill_agent", {"agent_id": doomed})
         elif key == "x":
-            await call_tool(self._call, "kill_agent", {"agent_id": agent["id"]})
+            self._doomed, self._message = agent["id"], f"press x again to kill {agent.get('name') or agent['id']}"
         elif key in ("a", "d") and agent.get("pending_permissions"):
             if key == "a" and not self._is_whole:
                 raise Error(f"the request does not fit the screen; use `{NAME} approve {agent['id']}`")
@@ -10153,6 +10259,10 @@ class Console:
             show(f"[{record.nickname}] {line}", to_stderr=True)
 
     async def follow(self, ids: Sequence[str]) -> None:
+        await self._follow(ids)
+        await self._follow(None)  # a delegate may outlive the agent that launched it
+
+    async def _follow(self, ids: Sequence[str] | None) -> None:
         while requests := (await Waiter(self._call, ids, for_all=True).wait(DAY_S)).get("permission_requested"):
             agent, request = requests[0], requests[0]["pending_permissions"][0]
             answer = await self._ask(agent, request) if self._is_asking else self.NOBODY_TO_ASK
@@ -10302,7 +10412,6 @@ async def _see_through(call: Call, console: Console, ids: Sequence[str]) -> list
         raise Error("interrupted; the agents are stopped, and their work so far is kept")
     following.result()
     for run in list(call.supervisor.runs.values()):
-        run.abort(Failure("stopped", "the command ended"))
         await run.released
     await empty_trash()
     return [call.find(agent_id) for agent_id in ids]

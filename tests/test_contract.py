@@ -174,6 +174,39 @@ def test_a_held_file_is_denied_naming_the_holder(world, provider, host):
     assert "held by owner" in end["denied"][0] and not world.has("shared.txt")
 
 
+def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provider, host):
+    world.write("a.txt", "one\n")
+    replace = {"write": "a.txt", "text": "one\nagent\n"}
+    agent = host.launch(script({"read": "a.txt"}, {"hold": "read"}, replace, "done"), allow=["Edit"])
+    eventually(lambda: world.model.held)
+    world.write("a.txt", "one\nuser\n")
+    world.model.release("read")
+    end = host.end(agent)
+    assert world.read("a.txt") == "one\nuser\n"
+    if provider != "claude":  # which refuses by itself, before it asks
+        assert end["error"]["kind"] == "conflict" and "a.txt has changed meanwhile" in end["denied"][0]
+    assert host.follow_up(agent, script({"read": "a.txt"}, replace, "done"))["status"] == "finished"
+    assert world.read("a.txt") == "one\nagent\n"
+
+
+def test_an_edit_of_one_line_goes_in_beside_a_change_that_the_agent_has_not_seen(world, provider, host):
+    world.write("a.txt", "one\ntwo\n")
+    edit = {"edit": "a.txt", "old": "one", "new": "agent"}
+    agent = host.launch(script({"read": "a.txt"}, {"hold": "read"}, edit, "done"), allow=["Edit"])
+    eventually(lambda: world.model.held)
+    world.write("a.txt", "one\nuser\n")
+    world.model.release("read")
+    assert host.end(agent)["status"] == "finished" and world.read("a.txt") == "agent\nuser\n"
+
+
+def test_an_approval_does_not_cover_what_was_added_while_it_was_awaited(world, provider, host):
+    world.write("a.txt", "one\n")
+    agent = host.launch(script({"read": "a.txt"}, {"write": "a.txt", "text": "agent\n"}, "done"))
+    assert "replaces all of a file" in host.parked(agent)["summary"]
+    world.write("a.txt", "one\nuser\n")
+    assert host.answer_all(agent, "allow")[1]["error"]["kind"] == "conflict" and world.read("a.txt") == "one\nuser\n"
+
+
 def test_work_in_a_worktree_is_checked_and_merged(world, provider, host):
     world.commit({"app.txt": "old\n"})
     steps = script({"read": "app.txt"}, {"edit": "app.txt", "old": "old", "new": "new"}, {"sh": "echo x > b"}, "done")

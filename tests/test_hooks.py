@@ -70,6 +70,12 @@ def test_the_hook_command_never_fails(world, payload):
     assert (done.returncode, done.stdout) == (0, "")
 
 
+def test_a_call_from_codex_ends_the_reservation_of_its_failed_edit(world, standin, host):
+    edit(world, host, "a")
+    launch = {"name": "launch_agent", "arguments": {"prompt": script("done"), "write_paths": ["a"]}}
+    assert host.result(host.begin("tools/call", launch | {"_meta": {"threadId": "one"}}))["status"] == "processing"
+
+
 def test_each_compaction_in_geminis_transcript_brings_the_handoff_once(world, host):
     host.call("notes", action="write", name="handoff", text="MEDLAR")
     compaction = product.GEMINI_COMPACTED.decode()

@@ -60,6 +60,26 @@ def test_top_shows_every_server_and_a_key_answers_a_request(world, standin, term
     top.shows("exit 0")
 
 
+def test_top_kills_only_the_agent_that_it_named(world, standin, host, terminal):
+    host.launch(script({"await": "never"}), name="keeper")
+    host.launch(script({"await": "go"}, "done"), name="target")
+    top = terminal("top")
+    top.shows("target")
+    top.press("j")
+    eventually(lambda: any(line.startswith(">") and "target" in line for line in top.screen().splitlines()))
+    top.press("x")
+    top.shows("press x again to kill target")
+    world.write("go", "")
+    eventually(lambda: top.screen().count("target") == 1)
+    top.press("x")
+    top.shows("q quit")
+    assert host.status("keeper") == "processing"
+    top.press("x")
+    top.shows("kill keeper")
+    top.press("x")
+    assert host.end("keeper")["status"] == "stopped"
+
+
 def test_approve_needs_a_terminal_and_lifts_an_irreversible_request(world, standin, host, terminal):
     world.commit()
     world.write("README.md", "uncommitted")

@@ -258,3 +258,48 @@ def test_killing_a_parent_leaves_no_delegate(world, main_provider, host):
     host.call("kill_agent", agent_id=agent)
     assert only_end(host.call("wait", agent_ids=["child"]))["status"] == "stopped"
     eventually(lambda: not world.is_running("sleep 779"), 3)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_kept"),
+    [
+        *((line, False) for line in ("echo x > a", "echo x | tee a", "cp b a", "mv b a")),
+        *((line, True) for line in ("echo x >> a", "echo x | tee -a a", "sed -i s/one/x/ a", "cat a > c && mv c a")),
+    ],
+)
+def test_a_later_run_cannot_erase_what_the_user_added_to_its_work(world, standin, host, command, is_kept):
+    agent = host.run(script({"sh": "echo one > a; echo one > a; echo b > b"}, "done"), allow=["Edit"])["id"]
+    world.write("a", "one\nuser\n")
+    end = host.follow_up(agent, script({"sh": command}, "done"))
+    assert "user" in world.read("a") and end["status"] == ("finished" if is_kept else "errored")
+
+
+def test_a_queued_agent_says_what_it_waits_for(world, standin, host):
+    world.configure(maxWriters=2)
+    tasks = [
+        {"name": "holder", "write_paths": ["a"]},
+        {"name": "rival", "write_paths": ["a"]},
+        {"name": "other"},
+        {"name": "third"},
+        {"name": "later", "depends_on": ["holder"]},
+    ]
+    holder = host.call("launch_agents", tasks=tasks, defaults={"prompt": script({"await": "go"}, "done")})["agents"][0]
+    assert [host.call("poll_agent", agent_id=name)["doing"] for name in ("rival", "third", "later")] == [
+        f"waiting: a is held by holder ({holder['agent_id']})",
+        "waiting for a slot, under maxWriters",
+        f"waiting for {holder['agent_id']}, which it depends on",
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--checks", "test -e late"]], ids=["plain", "checked"])
+def test_run_and_checks_wait_for_a_delegate_that_outlives_its_parent(world, install, flags):
+    install("claude")
+    late = {"prompt": script({"sleep": 1}, {"write": "late", "text": "x"}, "done"), "write_paths": ["late"]}
+    steps = script({"call": "launch_agent", "input": late}, "launched")
+    done = world.cli("run", "--can-delegate", "--allow", "Edit", "--repairs", "0", *flags, steps)
+    assert done.returncode == 0 and world.has("late")
+
+
+def test_an_agent_may_replace_its_own_file_after_its_formatter_has_run(world, standin, host):
+    steps = script({"sh": "echo x > a"}, {"sh": "cat a"}, {"force": "echo y >> a"}, {"sh": "echo z > a"}, "done")
+    assert host.run(steps, allow=["Edit"])["status"] == "finished" and world.read("a") == "z\n"
