@@ -2389,7 +2389,8 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
     effect.reads += effect.paths(operands)
     effect.mentions += [resolve(root, word.rpartition(":")[2]) for word in operands if ":" in word]
     effect.mentions += effect.paths(word.rpartition(":")[2] for word in operands if ":." in word)
-    if ids := re.findall(r"[0-9a-fA-F]{4,}\b", " ".join(operands) if verb in ("show", "diff", "grep") else ""):
+    ids = re.findall(r"(?:\b|-g)([0-9a-fA-F]{4,64})\b", " ".join(operands))  # -g is how `git describe` writes one
+    if ids and verb in ("show", "diff", "grep"):
         effect.searches.append(Search(effect.cwd, git_objects=tuple(ids)))
     wants_patch = arguments.has("-p -u -U -W --patch --unified --word-diff --color-words --function-context --check")
     summary_only = arguments.has("-s --no-patch --stat --numstat --shortstat --name-only --name-status --quiet")
@@ -2720,8 +2721,8 @@ def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
             effect.links[effect.writes[-1]] = os.path.normpath(os.path.join(effect.cwd, folder, entry))
     else:
         effect.note_writes(targets, OUTPUT_STREAMS if name == "tee" else ())
-    if name in ("cp", "mv") or (name == "tee" and not arguments.has("-a --append")):
-        effect.overwrites += [path for path in effect.writes if path not in effect.reads]
+    if name == "tee" and not arguments.has("-a --append"):
+        effect.overwrites += effect.writes
     if name == "rm" and any(flag in ("-r", "-R") or flag.startswith("--r") for flag, _ in arguments.flags):
         effect.removed_trees += effect.writes
     return arguments.understood and name not in ("ln", "chmod") and not effect.searches
@@ -3341,12 +3342,17 @@ class Verdict(NamedTuple):
         return [path for path in paths if UNKNOWN_WORD.text not in path]
 
     @property
-    def reads(self) -> list[str]:
-        return [path for effect in self.effects for path in effect.reads]
+    def shows(self) -> list[str]:
+        """The files whose text the agent gets to see; a count or a search shows too little."""
+        viewers = ("cat", "nl", "sed", "head", "tail", "awk")
+        looks = (each for each in self.effects if each.tool == "Read" or each.text.partition(" ")[0] in viewers)
+        return [path for effect in looks if effect.kind is Kind.SAFE for path in effect.reads]
 
     @property
     def overwrites(self) -> list[str]:
-        return [path for effect in self.effects for path in effect.overwrites]
+        """The files that it replaces with the agent's own text, as against the output of some program."""
+        is_own_text = all(effect.kind <= Kind.EDIT for effect in self.effects)
+        return [path for effect in self.effects for path in effect.overwrites if is_own_text]
 
     @property
     def may_change(self) -> bool:
@@ -4120,6 +4126,14 @@ class Obstacle(NamedTuple):
         what = "slots" if self.kind == "cap" else f"places under {self.limit}"
         return f"all {len(self.holders)} {what} are held: {names}"
 
+    def seen_from(self, root: str) -> str:
+        return str(self._replace(path=shown_path(self.path, root)))
+
+    def reason_to_wait(self, root: str) -> str:
+        if self.kind == "claim":
+            return f"waiting: {self.seen_from(root)}"
+        return "waiting for a slot" + (self.limit and f", under {self.limit}")
+
 
 def strangers(claim: Claim, claims: Iterable[Claim]) -> list[Claim]:
     """The writers whose claims bind this one."""
@@ -4389,8 +4403,9 @@ class Record:
 
     @property
     def may_hold_work(self) -> bool:
-        """As far as the record tells: nobody captured the diff of a run that was interrupted."""
-        return self.has_unmerged_work or (self.awaits_merge and self.status is Status.INTERRUPTED)
+        """The same, or else its run ended and nobody captured the diff."""
+        is_unknown = self.status is Status.INTERRUPTED or ("files" not in self.worktree and not self.is_live)
+        return self.has_unmerged_work or (self.awaits_merge and is_unknown)
 
     @property
     def label(self) -> str:
@@ -6303,8 +6318,8 @@ async def empty_trash() -> None:
 
 
 def writes_list(worktree_path: str) -> str:
-    """The file that names all that the gate let agents write in a worktree."""
-    return worktree_path + ".written"
+    """The file that names all that the gate let agents write in a worktree. It is kept with the owner's record."""
+    return state_path("agents", os.path.basename(os.path.dirname(worktree_path)), "written")
 
 
 class Stranded(Error):
@@ -6470,7 +6485,7 @@ class Worktree:
         write_file(self._record.path("included"), join_names(names))
 
     async def _look(self, agent: Snapshot) -> str:
-        return await agent.take(split_names(read_bytes(self._record.path("included"))))
+        return await agent.take(self._included())
 
     async def capture(self) -> None:
         """Record the agent's work as a tree and as a patch, whether or not it committed any itself."""
@@ -6492,14 +6507,25 @@ class Worktree:
     def _written(self) -> set[str]:
         """The files that are an agent's own work, and not just the output of a program that it ran."""
         paths = {path for path in split_names(read_bytes(writes_list(self.path))) if is_within(path, self.path)}
-        files = (file for path in paths for file in ([path] if os.path.isfile(path) else files_under(path)))
-        return {shown_path(file, self.path).replace(os.sep, "/") for file in files}
+        paths = {path for path in paths - {self.path} if resolve(self.path, path) == path}  # git follows no link
+
+        def names(files: Iterable[str]) -> set[str]:
+            return {shown_path(file, self.path).replace(os.sep, "/") for file in files}
+
+        in_folders = names(file for path in paths for file in files_under(path)) - set(self._included())
+        return names(filter(os.path.isfile, paths)) | in_folders
+
+    def _included(self) -> list[str]:
+        return split_names(read_bytes(self._record.path("included")))
 
     async def _ignored_work(self, agent: Snapshot, in_diff: set[str]) -> list[str]:
         names = sorted(self._written() - in_diff)
         if not names:
             return []
-        return split_names((await agent.git.attempt("check-ignore", "--stdin", "-z", stdin=join_names(names))).stdout)
+        outcome = await agent.git.attempt("check-ignore", "--stdin", "-z", stdin=join_names(names))
+        if outcome.status not in (0, 1):
+            raise Error(f"git check-ignore failed: {one_line(outcome.stderr, 400)}")
+        return split_names(outcome.stdout)
 
     async def write_draft(self, path: str) -> None:
         """The patch of an agent that is still at work. Its record is another's to change."""
@@ -6541,7 +6567,9 @@ class Worktree:
                 if (littered := await self._look(agent)) != facts["tree"]:
                     touched = {change.path for change in await agent.changes(facts["tree"], littered)}
                     await agent.git("read-tree", "--reset", "-u", facts["tree"])
-                    rewritten += sorted(touched.intersection(facts["files"], self._written()))
+                    work, written = await agent.changes(facts["base"], facts["tree"]), self._written()
+                    # A new file that the agent did not write is the report of a check that it ran itself.
+                    rewritten += sorted(touched & {c.path for c in work if c.letter != "A" or c.path in written})
             del facts["is_being_checked"]
 
     async def merge(self, claim: Callable[[list[str]], Awaitable[object]]) -> tuple[list[str], list[str]]:
@@ -6983,7 +7011,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
 
 class Ticket:
     def __init__(self, want: Claim, limits: Limits, pools: Sequence[str], *, may_wait: Sequence[str]) -> None:
-        self.on_wait: Callable[[Obstacle], object] = bool
+        self.on_wait: Callable[[str], object] = bool  # is told why
         self.want = want
         self.limits = limits
         self.pools = pools
@@ -7036,14 +7064,14 @@ class Admission:
     def _settled(self, tickets: Iterable[Ticket], claims: list[Claim], *, stop_when_full: bool) -> list[Ticket]:
         """Grant or refuse each ticket that need not wait, and return those."""
         settled = []
-        blocked: dict[object, Obstacle] = {}  # what stops one ticket stops every later one of the same shape
+        blocked: dict[object, tuple[Obstacle, str]] = {}  # what stops one ticket stops every later one of its shape
         for ticket in tickets:
             want = ticket.want
             shape = (want.root, want.writer, want.files, want.whole, want.ancestors, *ticket.pools)
-            obstacle = blocked.get(shape) or self._place(ticket, claims)
+            obstacle, reason = blocked.get(shape) or (self._place(ticket, claims), "")
             if obstacle and obstacle.kind in ticket.may_wait:
-                blocked[shape] = obstacle
-                ticket.on_wait(obstacle)
+                blocked[shape] = obstacle, reason or obstacle.reason_to_wait(want.root)
+                ticket.on_wait(blocked[shape][1])
                 if want.whole and not self.ledger.own(want.holder):
                     claims.append(want._replace(standing=Standing.WAITING))
                     self.ledger.put(claims[-1])
@@ -7111,8 +7139,10 @@ class Sightings:
 
     def __init__(self, record: Record) -> None:
         self.refused: dict[str, str] = {}  # the files that it has yet to look at again, and what it was told
-        self._path = record.path("seen.json")
-        self._seen: dict[str, list[int]] = load(self._path).get("files", {}) if record.run > 1 else {}
+        self._record = record
+        self._own: set[str] = set()  # it has written these, and holds them
+        saved = load(record.path("seen.json"))  # out of date if the last run was interrupted
+        self._seen: dict[str, list[int]] = saved["files"] if saved.get("run") == record.run - 1 else {}
 
     @staticmethod
     def checksum(path: str) -> list[int]:
@@ -7121,19 +7151,24 @@ class Sightings:
         is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
         return [file_size(path), zlib.crc32(read_bytes(path, 0, MB))] if is_readable else []
 
-    def note(self, paths: Iterable[str]) -> None:
-        for path in paths:
-            self._seen[path] = self.checksum(path)
+    def has_changed(self, path: str) -> bool:
+        return path in self._seen and self.checksum(path) not in ([], self._seen[path])
+
+    def note(self, verdict: Verdict) -> None:
+        for path in verdict.shows:
             self.refused.pop(path, None)
+            if path not in self._own:
+                self._seen[path] = self.checksum(path)
+        for path in verdict.writes:
+            self.refused.pop(path, None)
+            if not self.has_changed(path):  # to edit one part is not to have seen the rest
+                self._seen.pop(path, None)
+                self._own.add(path)
 
-    def first_changed(self, paths: Iterable[str]) -> str:
-        return next((p for p in paths if p in self._seen and self.checksum(p) not in ([], self._seen[p])), "")
-
-    def save(self, written: Iterable[str]) -> None:
+    def save(self) -> None:
         """For its next run: the user may well edit its work in between."""
-        self.note(written)
-        if self._seen:
-            save(self._path, {"files": self._seen})
+        if files := self._seen | {path: self.checksum(path) for path in self._own}:
+            save(self._record.path("seen.json"), {"run": self._record.run, "files": files})
 
 
 class Warden:
@@ -7173,12 +7208,12 @@ class Warden:
             self._record.note_denial(f"{headline}: {one_line(reason, 160)}")
             return False, f"Denied: {headline}: {reason}"
         if self._policy.origin and verdict.writes:
-            removed = {path for effect in verdict.effects for path in effect.removed_trees}
-            append_file(writes_list(self._policy.root), join_names(set(verdict.writes) - removed))
+            made = (path for effect in verdict.effects if not effect.removed_trees for path in effect.writes)
+            append_file(writes_list(self._policy.root), join_names(made))
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
-        self.sightings.note((*verdict.reads, *verdict.writes))
+        self.sightings.note(verdict)
         if verdict.may_change:
             self.has_changed = True
             self.lookout.forget()
@@ -7192,7 +7227,7 @@ class Warden:
         before = self._admission.ledger.own(holder)
         rewrite = any(effect.rewrites_tree for effect in verdict.effects)
         if (paths or rewrite) and (obstacle := await self._admission.take(holder, paths, rewrite=rewrite)):
-            reason = str(obstacle._replace(path=shown_path(obstacle.path, self._policy.root)))
+            reason = obstacle.seen_from(self._policy.root)
             self._record.log("deny", reason)
             if not rewrite and obstacle.path not in self.written:
                 self.missed[obstacle.path] = reason
@@ -7206,8 +7241,7 @@ class Warden:
 
     async def _ask_unless_stale(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
         """Neither the agent nor whoever approves may replace what they have not seen."""
-        blind = set(verdict.overwrites).difference(verdict.reads, self.written)  # it has held those that it wrote
-        answer, changed = (True, ""), self.sightings.first_changed(blind)
+        answer, changed = (True, ""), next(filter(self.sightings.has_changed, verdict.overwrites), "")
         if not changed and verdict.level is not Level.ALLOW:
             before = {path: Sightings.checksum(path) for path in verdict.overwrites}
             answer = await self.park(action, verdict)
@@ -7354,7 +7388,8 @@ class Verifier:
             complaint = await self._run_checks()
         if rewritten and is_writer and not complaint:  # what passed is not what would be merged
             names = ", ".join(abridged(rewritten, 10))
-            return f"The checks rewrote {names}, and that was undone.\nRun them yourself, so that their changes stay."
+            cure = "Run them yourself, so that their changes stay. Take what is only their output out of your diff."
+            return f"The checks rewrote {names}, and that was undone.\n{cure}"
         return complaint
 
     async def _run_checks(self) -> str:
@@ -7545,14 +7580,8 @@ class Run:
         may_wait = () if self.parent else ("limit", "claim", "cap") if may_queue else ("limit", "claim")
         hosts = self._hosts() or plan.placement.hosts
         self.ticket = Ticket(want, limits, [plan.placement.pool(host) for host in hosts], may_wait=may_wait)
-        self.ticket.on_wait = self._note_obstacle
+        self.ticket.on_wait = partial(setattr, record, "doing")
         return self.ticket
-
-    def _note_obstacle(self, obstacle: Obstacle) -> None:
-        if obstacle.kind == "claim":
-            self.record.doing = f"waiting: {obstacle._replace(path=shown_path(obstacle.path, self.policy.root))}"
-        else:
-            self.record.doing = f"waiting for a slot{', under ' + obstacle.limit if obstacle.limit else ''}"
 
     def _hosts(self) -> list[str]:
         """A conversation lives on the host where it began."""
@@ -7661,6 +7690,9 @@ class Run:
 
     async def _repair(self, talk: Conversation, repairs: int) -> str:
         """Verify, and go back to the agent while it has messages to read or repairs left. Returns what is wrong."""
+        if (refused := self.warden.sightings.refused) and not talk.driver.explains_denials:
+            self._mailbox.note_taken_up()
+            await talk.ask(self._mailbox.hand_over("These were denied; redo them if need be.", *refused.values()))
         while True:
             self._mailbox.note_taken_up()  # the turn has ended well, so it has read them
             for delegate in self._delegates() if self.worktree or self.plan.task.get("checks") else ():
@@ -7819,7 +7851,7 @@ class Run:
             for run in delegates:
                 await run.ended
         with suppress(OSError):
-            self.warden.sightings.save(self.warden.written)
+            self.warden.sightings.save()
         try:
             await self._list_changes(capture=failure is not None)
         except (Error, OSError) as error:
@@ -8224,7 +8256,8 @@ async def abandon(supervisor: Supervisor, agent_id: str) -> Record:
     """End an interrupted agent as a kill would have, so that nothing resumes it unasked."""
     async with supervisor.holding(agent_id) as record:
         if record.status is Status.INTERRUPTED:
-            await Worktree(record).refresh()
+            with suppress(Error):  # it can be stopped even if its checkout is gone
+                await Worktree(record).refresh()
             record.files_changed = record.worktree.get("files", []) if record.awaits_merge else []
             Mailbox(record).give_up()
             record.move_to(Status.STOPPED)

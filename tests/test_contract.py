@@ -185,6 +185,7 @@ def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provid
     assert world.read("a.txt") == "one\nuser\n"
     if provider != "claude":  # which refuses by itself, before it asks
         assert end["error"]["kind"] == "conflict" and "a.txt has changed meanwhile" in end["denied"][0]
+        assert "read it again" in world.model.heard()
     assert host.follow_up(agent, script({"read": "a.txt"}, replace, "done"))["status"] == "finished"
     assert world.read("a.txt") == "one\nagent\n"
 

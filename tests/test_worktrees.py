@@ -439,9 +439,12 @@ def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_ignored_files_that_the_agent_wrote_outlive_its_worktree(world, standin, host, is_interrupted):
-    world.commit({".gitignore": "build/\nout/\nmodules/\n"})
-    work = [{"write": "build/a", "text": "A"}, {"write": "draft/b", "text": "B"}, {"sh": "mv draft out"}]
-    litter = [{"sh": "rm -rf modules"}, {"force": f"mkdir modules; touch modules/x build/x {world.root}/up"}]
+    world.commit({".gitignore": "build/\nout/\nmodules/\nlink\n"})
+    work = [{"write": "build/a", "text": "A"}, {"write": "draft/b", "text": "B"}, {"sh": "rm -rf out && mv draft out"}]
+    litter = [
+        {"sh": f"ln -s {world.home} link; chmod -R u+w .; rm -rf modules"},
+        {"force": f"mkdir modules; touch modules/x build/x {world.root}/up"},
+    ]
     steps = script(*work, *litter, {"await": f"{world.root}/go"}, "done")
     agent = host.launch(steps, isolation="worktree", allow=["Bash"])
     eventually(lambda: world.has("../up"))
@@ -469,6 +472,28 @@ def test_a_check_that_rewrites_the_work_does_not_pass_until_the_agent_has_run_it
     assert host.follow_up(end["id"], script({"sh": formatter}, "done"))["status"] == "finished"
     assert host.call("merge_agent", agent_id=end["id"]) == {"merged": ["f.py", "report.xml"]}
     assert world.read("f.py") == "x = 1\n"
+
+
+def test_a_check_may_not_rewrite_what_the_agent_changed_through_a_program_either(world, standin, host):
+    world.commit({"a": "old\n"})
+    end = isolated(host, "echo bad > a", checks=["sed -i s/bad/good/ a"], repairs=0)
+    assert end["error"]["kind"] == "checks_failed"
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_work_that_could_not_be_captured_is_not_called_empty(world, standin, is_interrupted):
+    world.commit()
+    host = world.serve(cwd=world.root)
+    steps = script({"force": f"touch f {world.root}/up"}, {"await": f"{world.root}/go"}, "done")
+    agent = host.launch(steps, isolation="worktree", cwd="project")
+    eventually(lambda: world.has("../up"))
+    world.project.rename(world.root / "moved")
+    if is_interrupted:
+        host.kill()
+        host = world.serve(cwd=world.root)
+        assert host.call("kill_agent", agent_id=agent)["status"] == "stopped"
+    world.write(world.root / "go", "")
+    assert host.end(agent)["diff"]["state"] == "unmerged"
 
 
 def test_killing_an_interrupted_agent_shows_its_work_and_its_unread_messages(world, standin, host):

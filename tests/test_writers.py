@@ -261,17 +261,21 @@ def test_killing_a_parent_leaves_no_delegate(world, main_provider, host):
 
 
 @pytest.mark.parametrize(
-    ("command", "is_kept"),
+    ("commands", "status"),
     [
-        *((line, False) for line in ("echo x > a", "echo x | tee a", "cp b a", "mv b a")),
-        *((line, True) for line in ("echo x >> a", "echo x | tee -a a", "sed -i s/one/x/ a", "cat a > c && mv c a")),
+        (["echo x > a"], "errored"),
+        (["echo x | tee a"], "errored"),
+        (["wc -l a; grep -q one a", "echo x > a"], "errored"),
+        (["sed -i s/one/x/ a", "echo x > a"], "errored"),
+        (["echo x >> a", "echo x | tee -a a"], "finished"),
+        (["cat a > c && mv c a"], "finished"),
     ],
 )
-def test_a_later_run_cannot_erase_what_the_user_added_to_its_work(world, standin, host, command, is_kept):
-    agent = host.run(script({"sh": "echo one > a; echo one > a; echo b > b"}, "done"), allow=["Edit"])["id"]
+def test_a_later_run_cannot_erase_what_the_user_added_to_its_work(world, standin, host, commands, status):
+    agent = host.run(script({"sh": "echo one > a"}, "done"), allow=["Edit"])["id"]
     world.write("a", "one\nuser\n")
-    end = host.follow_up(agent, script({"sh": command}, "done"))
-    assert "user" in world.read("a") and end["status"] == ("finished" if is_kept else "errored")
+    end = host.follow_up(agent, script(*({"sh": line} for line in commands), "done"))
+    assert "user" in world.read("a") and end["status"] == status
 
 
 def test_a_queued_agent_says_what_it_waits_for(world, standin, host):
@@ -300,6 +304,24 @@ def test_run_and_checks_wait_for_a_delegate_that_outlives_its_parent(world, inst
     assert done.returncode == 0 and world.has("late")
 
 
-def test_an_agent_may_replace_its_own_file_after_its_formatter_has_run(world, standin, host):
-    steps = script({"sh": "echo x > a"}, {"sh": "cat a"}, {"force": "echo y >> a"}, {"sh": "echo z > a"}, "done")
-    assert host.run(steps, allow=["Edit"])["status"] == "finished" and world.read("a") == "z\n"
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["echo x > a", "cat a", "sh -e change", "echo z > a"],
+        ["cat a", "cp a saved", "sh -e change", "mv saved a"],
+        ["cat a", "sh -e change", "sh -e print > a"],
+    ],
+    ids=["formatter", "backup", "output"],
+)
+def test_an_agent_may_replace_what_its_own_program_changed(world, standin, host, lines):
+    world.commit({"a": "z\n", "change": "echo y >> a", "print": "echo z"})
+    steps = script(*({"sh": line} for line in lines), "done")
+    assert host.run(steps, allow=["Bash", "Edit"])["status"] == "finished" and world.read("a") == "z\n"
+
+
+def test_what_an_interrupted_run_wrote_is_not_taken_for_anothers(world, standin, host):
+    agent = host.run(script({"sh": "echo 1 > a"}, "done"), allow=["Edit"])["id"]
+    host.call("send_message", agent_id=agent, message=script({"sh": "echo 22 > a"}, {"sleep": 999}))
+    eventually(lambda: world.read("a") == "22\n")
+    host.kill()
+    assert world.serve().follow_up(agent, script({"sh": "echo 333 > a"}, "done"))["status"] == "finished"
