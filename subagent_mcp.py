@@ -79,7 +79,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 Json = dict[str, Any]
-Prose = Union[str, bytes]  # an agent's text, which stays UTF-8 if it is very long: see `parse_sparingly`
+Prose = Union[str, bytes]  # an agent's text, which stays UTF-8 if it is very long: see `SparingLine`
 T = TypeVar("T")
 
 # ==== Errors and limits ===============================================================================================
@@ -167,7 +167,7 @@ def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def one_line(text: Prose | bytearray, limit: int) -> str:
+def one_line(text: Prose, limit: int) -> str:
     return clip(" ".join(to_text(text[: limit * 4]).split()), limit)
 
 
@@ -1611,86 +1611,134 @@ class TooLong(Error):
         super().__init__(f"a message is over the limit of {limit // MB} MB")
 
 
-def parse_line(line: bytes | bytearray) -> Any:
-    return json.loads(to_text(line))
+class Line:
+    """One message as it arrives. Bad JSON raises ValueError."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.start = b""  # for an error to quote
+        self._raw = bytearray()
+
+    def add(self, piece: bytes) -> None:
+        self.size += len(piece)
+        self.start += piece[: 320 - len(self.start)]
+        self._raw += piece
+
+    def parse(self) -> Any:
+        return json.loads(to_text(self._raw))
 
 
-def parse_sparingly(line: bytearray) -> Any:
-    """Leave each very long string as UTF-8. With one emoji in it, a `str` would take four bytes a character."""
-    if len(line) < LONG_TEXT_BYTES:
-        return parse_line(line)
+class SparingLine(Line):
+    """Decodes very long strings as they arrive, into UTF-8. One emoji makes a `str` take four bytes a character."""
+
+    # Punctuation, numbers and whole short strings.
+    SMALL_THINGS = rb'(?:[^"]{1,256}|"[^"\\]{0,256}(?:\\.[^"\\]{0,256}){0,16}"){1,256}'
     # A piece of a string, which ends neither inside a character nor between the halves of an escaped one.
-    piece = re.compile(rb'(?:[^"\\]{1,256}[\x80-\xbf]{0,3}|(?:\\u[dD][89abAB]..)?\\u....|\\.){1,256}')
-    short_things = re.compile(rb'(?:[^"]{1,256}|"[^"\\]{0,256}(?:\\.[^"\\]{0,256}){0,16}"){1,256}')
-    outline, long_strings, at = bytearray(), deque[bytes](), 0
-    while at < len(line):
-        if skipped := short_things.match(line, at):
-            outline += skipped[0]
-            at = skipped.end()
-            continue
-        cuts = [start := at + 1]
-        while match := piece.match(line, cuts[-1]):
-            cuts.append(match.end())
-        if cuts[-1] - start < LONG_TEXT_BYTES:
-            outline += line[at : cuts[-1] + 1]
-        else:
-            decoded = io.BytesIO()
-            decoded.writelines(to_bytes(parse_line(b'"' + line[a:b] + b'"')) for a, b in zip(cuts, cuts[1:]))
-            long_strings.append(decoded.getvalue())
-            outline += b"NaN"  # no JSON has this word, so it can keep the place
-        at = cuts[-1] + 1
-    if at > len(line):
-        raise ValueError("a string has no end")
-    return json.loads(to_text(outline), parse_constant=lambda _: long_strings.popleft())
+    PIECE = rb'(?:[^"\\]{1,256}[\x80-\xbf]{0,3}|(?:\\u[dD][89abAB]..)?\\u....|\\.){1,256}'
+    LONGEST_ESCAPE = 12
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outline = bytearray()  # the JSON so far, with NaN, which no JSON has, for each long string
+        self._long_strings: deque[bytes] = deque()
+        self._string: io.BytesIO | None = None  # the one that is open
+
+    def add(self, piece: bytes) -> None:
+        super().add(piece)
+        if len(self._raw) >= LONG_TEXT_BYTES:
+            self._digest(len(self._raw) - self.LONGEST_ESCAPE)
+
+    def parse(self) -> Any:
+        if self.size < LONG_TEXT_BYTES:
+            return super().parse()
+        self._digest(len(self._raw))
+        if self._string:
+            raise ValueError("a string has no end")
+        return json.loads(to_text(self._outline), parse_constant=self._next_long_string)
+
+    def _digest(self, end: int) -> None:
+        small_things, piece, at = re.compile(self.SMALL_THINGS), re.compile(self.PIECE), 0
+        while at < end:
+            match = (piece if self._string else small_things).match(self._raw, at)
+            if not match:
+                self._cross_quote(self._raw[at])
+            elif not self._string:
+                self._outline += match[0]
+            elif match.end() <= end:
+                self._string = self._extended(self._string, to_bytes(json.loads(f'"{to_text(match[0])}"')))
+            else:
+                break  # its last character may go on
+            at = match.end() if match else at + 1
+        del self._raw[:at]
+
+    @staticmethod
+    def _extended(string: io.BytesIO, more: bytes) -> io.BytesIO:
+        """A long string moves to full room at once. Untouched pages cost nothing, while growing leaves holes."""
+        if string.tell() < LONG_TEXT_BYTES <= string.tell() + len(more):
+            string, more = io.BytesIO(bytes(MAX_MESSAGE_BYTES)), string.getvalue() + more
+        string.write(more)
+        return string
+
+    def _cross_quote(self, byte: int) -> None:
+        if byte != ord('"'):
+            raise ValueError("an escape has no end")
+        string, self._string = self._string, None if self._string else io.BytesIO()
+        if string and string.tell() < LONG_TEXT_BYTES:
+            self._outline += json.dumps(to_text(string.getvalue())).encode()
+        elif string:
+            self._outline += b"NaN"
+            string.truncate()
+            self._long_strings.append(string.getvalue())
+
+    def _next_long_string(self, word: str) -> bytes:
+        if not self._long_strings:
+            raise ValueError(f"{word} is not JSON")
+        return self._long_strings.popleft()
 
 
 class JsonLines:
-    """Splits bytes into JSON messages, holding at most `limit` bytes. What cannot be read goes to `on_error`."""
+    """Splits bytes into JSON messages of at most `limit` bytes. What cannot be read goes to `on_error`."""
 
     def __init__(
         self,
         limit: int,
         on_message: Callable[[Any], object],
         on_error: Callable[[Error], object],
-        parse: Callable[[bytearray], Any] = parse_line,
+        new_line: Callable[[], Line] = Line,
     ) -> None:
         self._limit = limit
         self._on_message = on_message
         self._on_error = on_error
-        self._parse = parse
-        self._line = bytearray()
-        self._skipping = False
+        self._new_line = new_line
+        self._line: Line | None = new_line()  # none while the rest of a bad one goes by
 
     def feed(self, data: bytes) -> None:
         *whole, rest = data.split(b"\n")
         for piece in whole:
-            self._take(piece)
-            self._skipping = False
-            self._deliver()
-        self._take(rest)
+            messages = self._take(piece, is_last=True)
+            self._line = self._new_line()
+            for message in messages:
+                self._on_message(message)
+        self._take(rest, is_last=False)
 
-    def _take(self, piece: bytes) -> None:
-        if self._skipping:
-            return
-        self._line += piece
-        if len(self._line) > self._limit:
-            self._line = bytearray()
-            self._skipping = True
-            self._on_error(TooLong(self._limit))
-
-    def _deliver(self) -> None:
-        line, self._line = self._line, bytearray()
-        if not line or line.isspace():
-            return
+    def _take(self, piece: bytes, *, is_last: bool) -> list[Any]:
+        """Returns the message that this piece completes, if any."""
+        if not (line := self._line):
+            return []
         try:
-            message = self._parse(line)
+            if line.size + len(piece) > self._limit:
+                raise TooLong(self._limit)
+            line.add(piece)
+            is_blank = line.size == len(line.start) and not line.start.strip()
+            return [line.parse()] if is_last and not is_blank else []
+        except TooLong as error:
+            self._on_error(error)
         except RecursionError:
             self._on_error(Error("a message is nested too deeply"))
-        except (ValueError, IndexError):
-            self._on_error(Error(f"not JSON: {one_line(line, 80)}"))
-        else:
-            del line  # a large message would otherwise be in memory twice while it is handled
-            self._on_message(message)
+        except ValueError:
+            self._on_error(Error(f"not JSON: {one_line(line.start, 80)}"))
+        self._line = None
+        return []
 
 
 # ==== Children ========================================================================================================
@@ -5861,7 +5909,7 @@ class Link:
         self._driver = driver
         self._stderr = Tail(1000)
         self._linger: Timer | None = None
-        lines = JsonLines(MAX_MESSAGE_BYTES, self._on_message, self._on_bad_line, parse_sparingly)
+        lines = JsonLines(MAX_MESSAGE_BYTES, self._on_message, self._on_bad_line, SparingLine)
         self.child = Child(program, lines.feed, self._on_stderr, AGENT_KEEPER)
         self.child.exited.then(self._on_exit)
         for message in driver.greeting:
@@ -10691,10 +10739,10 @@ async def diff_command(call: Call, options: argparse.Namespace) -> int:
 async def merge_command(call: Call, options: argparse.Namespace) -> int:
     """apply a worktree agent's work to the working tree"""
     reply = await call_tool(call, "merge_agent", {"agent_id": options.id, "discard": options.discard})
-    await empty_trash()
     word, names = next(iter(reply.items()))
     line = f"{word}: {', '.join(names)}" if isinstance(names, list) else "the diff is empty" if names is True else word
     report(options, reply, filter(None, (line, reply.get("warning"))))
+    await empty_trash()
     if "conflicts" in reply:
         raise Error(f"nothing was changed; use --discard, or `{NAME} send {options.id} 'Redo it'`")
     return 0

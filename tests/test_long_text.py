@@ -22,9 +22,13 @@ def random_value(rng, depth=0):
 @pytest.mark.parametrize("escaped", [False, True])
 def test_the_sparing_parser_agrees_with_json(monkeypatch, escaped):
     monkeypatch.setattr(product, "LONG_TEXT_BYTES", 50)
+    monkeypatch.setattr(product, "MAX_MESSAGE_BYTES", 1000)
     rng = random.Random(7)
     for value in [*(random_value(rng) for _ in range(300)), ["😀" * 70_000, "a" + "😀" * 70_000]]:
-        parsed = product.parse_sparingly(bytearray(json.dumps(value, ensure_ascii=escaped).encode()))
+        data, line, at = json.dumps(value, ensure_ascii=escaped).encode(), product.SparingLine(), 0
+        while at < len(data):
+            line.add(data[at : (at := at + rng.choice([1, 7, 500, 65536]))])
+        parsed = line.parse()
         assert json.loads(product.compact(parsed)) == value
     assert parsed[0] == "😀".encode() * 70_000
 
@@ -32,7 +36,7 @@ def test_the_sparing_parser_agrees_with_json(monkeypatch, escaped):
 @pytest.mark.parametrize("line", ['"LONG', '["LONG\\', '[NaN,"LONG"]', '{"LONG":1}', '["LONG\\u12"]', '"LONG\t"'])
 def test_a_long_line_that_is_not_json_is_refused(line):
     messages, errors = [], []
-    lines = product.JsonLines(2**22, messages.append, errors.append, product.parse_sparingly)
+    lines = product.JsonLines(2**22, messages.append, errors.append, product.SparingLine)
     lines.feed(line.replace("LONG", "x" * 2**21).encode() + b"\n[]\n")
     assert messages == [[]] and [str(error)[:8] for error in errors] == ["not JSON"]
 
@@ -46,9 +50,9 @@ def test_a_three_megabyte_answer_comes_back_whole(world, install, name, host):
     assert world.serve().whole(end["id"], "output") == 'é"😀\n' * 400_000 + "THE END"
 
 
-def test_an_emoji_does_not_multiply_the_memory_that_a_message_takes(standin, host):
+def test_an_emoji_does_not_multiply_the_memory_that_a_message_takes(main_provider, host):
     end = host.run(script({"say": "a line of text\n", "times": 1_900_000, "then": "😀"}))
-    assert end["status"] == "finished" and host.memory_mb("VmHWM") < 90
+    assert end["status"] == "finished" and host.memory_mb("VmHWM") < 70
 
 
 def test_a_huge_write_is_shown_and_made(world, main_provider, host):
