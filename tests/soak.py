@@ -102,10 +102,10 @@ class Soak:
             self.count_slots()
             while len(self.unfinished) > 25:
                 self.collect(self.rng.choice(self.hosts))
-            mishaps = [self.kill_a_server, self.kill_an_agent, self.tear_a_write, lambda: None]
-            self.rng.choices([*mishaps, lambda: self.cancel_a_wait(self.rng.choice(self.hosts))], [3, 5, 4, 78, 10])[
-                0
-            ]()
+            weights = {self.kill_a_server: 3, self.kill_an_agent: 5, self.tear_a_write: 4, lambda: None: 78}
+            weights[lambda: self.cancel_a_wait(self.rng.choice(self.hosts))] = 10
+            [mishap] = self.rng.choices(list(weights), list(weights.values()))
+            mishap()
             if count % (runs // 4) == 0:
                 self.sample()
         return self.verify()
@@ -113,9 +113,8 @@ class Soak:
     def verify(self):
         host, statuses = self.hosts[0], Counter()
         assert self.most_slots <= CAP and set(self.reported.values()) == {1}
-        assert (
-            len({descriptors for _, descriptors in self.samples}) == 1 and self.samples[-1][0] - self.samples[0][0] < 2
-        )
+        assert len({descriptors for _, descriptors in self.samples}) == 1
+        assert self.samples[-1][0] - self.samples[0][0] < 2
         for agent, answer in self.answers.items():
             end = host.call("poll_agent", agent_id=agent)
             statuses[end["status"]] += 1
