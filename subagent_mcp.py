@@ -2464,8 +2464,8 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
     operands, first = arguments.operands, "".join(arguments.operands[:1])
     forced = has("-f", "--force")
     only_index = verb == "restore" and has("-S", "--staged") and not has("-W", "--worktree")
-    names_a_file = any(map(os.path.lexists, effect.paths(operands)))
-    names_files = names_a_file or "--" in words or len(operands) > 1 or "*" in first
+    has_pathspec = "--" in words or len(operands) > 1 or "*" in first
+    names_files = has_pathspec or any(map(os.path.lexists, effect.paths(operands)))
     leaves_files_alone = {
         "restore": only_index,
         "stash": first == "show",
@@ -5529,11 +5529,13 @@ class AcpDriver(Driver):
         outcome = {"outcome": "selected", "optionId": option} if option else {"outcome": "cancelled"}
         self._reply(request, {"outcome": outcome})
 
-    def _edit(self, call: Json, *more_paths: str) -> Action:
+    def _edit(self, call: Json, *, is_whole: bool, patch: str = "") -> Action:
         diffs = [part for part in call.get("content") or () if part.get("type") == "diff"]
-        paths = [*(place["path"] for place in (*call.get("locations", ()), *diffs)), *more_paths]
+        named = (place["path"] for place in (*call.get("locations", ()), *diffs))
+        paths = tuple(dict.fromkeys((*named, *patch_targets(patch))))
         preview = "\n".join(short_diff(diff.get("oldText") or "", diff.get("newText") or "") for diff in diffs)
-        return Action("Edit", self.session.cwd, paths=tuple(dict.fromkeys(paths)), preview=clip(preview, 600))
+        overwrites = paths if is_whole else tuple(patch_targets(patch, "Add File"))
+        return Action("Edit", self.session.cwd, paths=paths, preview=clip(preview, 600), overwrites=overwrites)
 
     def _unknown(self, call: Json, given: Json) -> Action:
         return Action(f"{self.name}:{call.get('kind')}", self.session.cwd, f"{call.get('title')} {compact(given)}")
@@ -5600,8 +5602,7 @@ class GeminiDriver(AcpDriver):
         elif kind == "read":
             action = Action("Read", cwd, paths=tuple(place["path"] for place in call.get("locations", ())))
         elif kind == "edit":
-            action = self._edit(call)
-            action = action._replace(overwrites=action.paths if call["toolCallId"].startswith("write_file") else ())
+            action = self._edit(call, is_whole=call["toolCallId"].startswith("write_file"))
         else:
             action = self._unknown(call, {})
         self._ask(message["id"], message, action)
@@ -5706,10 +5707,7 @@ exit 126
         elif kind == "fetch" and "url" in given:
             action = Action("WebFetch", cwd, given["url"])
         elif kind == "edit":
-            patch = to_text(given.get("patchText", ""))
-            action = self._edit(call, *patch_targets(patch))
-            whole = action.paths if "content" in given else patch_targets(patch, "Add File")
-            action = action._replace(overwrites=tuple(whole))
+            action = self._edit(call, is_whole="content" in given, patch=to_text(given.get("patchText", "")))
         else:
             action = self._unknown(call, given)
         self._ask(message["id"], message, action)
@@ -6540,9 +6538,10 @@ class Worktree:
         facts = self.facts
         if facts.pop("is_being_checked", False):  # what is there now may be the user's, so it is not undone
             self._record.warn("its server ended during the checks, so the diff may hold what they left")
+        agent = self._of_agent()
         if "files" not in facts:
-            await self._of_agent().settle_original()
-        with self._of_agent() as agent:
+            await agent.settle_original()
+        with agent:
             tree = await self._look(agent)
             await agent.write_patch(facts["base"], tree, self.patch_path)
             lines = await agent.changed_lines(facts["base"], tree)
@@ -6578,11 +6577,13 @@ class Worktree:
     async def write_draft(self, path: str) -> None:
         """The patch of an agent that is still at work. Its record is another's to change."""
         with self._of_agent() as agent:
-            tree = ""
-            for _ in range(4):
-                with suppress(Error):  # git gives up if a file goes while it looks
-                    tree = tree or await self._look(agent)
-            await agent.write_patch(self.facts["base"], tree or await self._look(agent), path)
+            await agent.write_patch(self.facts["base"], await self._look_patiently(agent), path)
+
+    async def _look_patiently(self, agent: Snapshot) -> str:
+        for _ in range(4):
+            with suppress(Error):  # git gives up if a file goes while it looks
+                return await self._look(agent)
+        return await self._look(agent)
 
     async def refresh(self) -> None:
         """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
@@ -7189,8 +7190,9 @@ class Sightings:
         self.refused: dict[str, str] = {}  # the files that it has yet to look at again, and what it was told
         self._record = record
         self._own: set[str] = set()  # it has written these, and holds them
-        saved = load(record.path("seen.json"))  # out of date if the last run was interrupted
-        self._seen: dict[str, list[int]] = saved["files"] if saved.get("run") == record.run - 1 else {}
+        saved = load(record.path("seen.json")) if record.run > 1 else {}
+        is_current = saved.get("run") == record.run - 1  # an interrupted run saves nothing
+        self._seen: dict[str, list[int]] = saved["files"] if is_current else {}
 
     @staticmethod
     def checksum(path: str) -> list[int]:
@@ -8134,6 +8136,7 @@ async def _forget_references(removed: set[str]) -> None:
 
 
 async def _remove_leftovers(days: float) -> None:
+    await empty_trash()
     for path in (state_path(kind, name) for kind in ("owners", "sessions") for name in list_folder(state_path(kind))):
         await breathe()
         if seconds_since_change(path) > max(days, 1) * DAY_S and not is_held(path) and not load(path).get("on"):
@@ -8152,7 +8155,6 @@ async def prune(supervisor: Supervisor, config: Json) -> Json:
                 if not worktree.is_open or not record.has_unmerged_work:
                     await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
                     trees += 1
-    await empty_trash()
     return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
 
 
@@ -8178,7 +8180,6 @@ def start_housekeeping(supervisor: Supervisor, config: Json) -> None:
         if config["checkForUpdates"] and os.environ.get("SUBAGENT_UPDATE_CHECK", "").lower() not in ("0", "false"):
             supervisor.notices += await update_notice()
         if last:
-            await empty_trash()
             await prune_history(config["historyDays"], config["historyMegabytes"])
 
     now, path = time.time(), state_path("housekeeping.json")
@@ -10165,6 +10166,7 @@ async def _diagnose_git(cwd: str) -> Finding:
 async def _diagnose_hosts() -> list[Finding]:
     wiring, findings = Wiring(), []
     for name, wire in wiring.hosts().items():
+        wiring.obstacles.clear()
         try:
             stale = [edit.path for edit in await wire() if edit.old != edit.new]
         except Error as error:
@@ -10175,7 +10177,7 @@ async def _diagnose_hosts() -> list[Finding]:
             findings.append(Finding("FAIL", f"{name} as host", detail))
         else:
             findings.append(Finding("ok", f"{name} as host", "registered"))
-            findings += [Finding("FAIL", *each) for each in wiring.obstacles.items() if each[0].startswith(name + " ")]
+            findings += [Finding("FAIL", subject, detail) for subject, detail in wiring.obstacles.items()]
     return findings
 
 
