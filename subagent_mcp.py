@@ -5,36 +5,38 @@ The assistant is the *host*; the CLIs that it hands work to are *agents*. Each s
 only the sections above it, which `scripts/outline` enforces.
 
 Contents
-   1. Errors and limits                      31. Placements
-   2. Text                                   32. Conversations
-   3. JSONC                                  33. Codex's config
-   4. Schemas                                34. Snapshots
-   5. Operating system                       35. Worktrees
-   6. Files                                  36. Plans
-   7. Config                                 37. Delegates
-   8. Event loop                             38. Sessions
-   9. Streams                                39. Admission
-  10. Children                               40. Requests
-  11. Running git                            41. Verifying
-  12. Shell reader                           42. Messages and answers
-  13. Effects                                43. Runs
-  14. What git does                          44. Housekeeping
-  15. What other programs do                 45. Launching
-  16. What command lines do                  46. Merging
-  17. Permission rules                       47. Reports
-  18. Gate                                   48. Calls and waits
-  19. Secrets that a search could reach      49. Notes
-  20. Routing                                50. Host hooks
-  21. Profiles                               51. Between servers
-  22. The ruleset                            52. Declaring tools
-  23. Claim rules                            53. Tools
-  24. The ledger                             54. MCP wire
-  25. Journal                                55. Wiring into hosts
-  26. Statistics                             56. The managed block
-  27. Drivers                                57. Doctor
-  28. The Claude Code driver                 58. Terminal
-  29. The Codex driver                       59. Command line
-  30. The Agent Client Protocol drivers
+   1. Errors and limits                      33. Placements
+   2. Text                                   34. Conversations
+   3. JSONC                                  35. Codex's config
+   4. Schemas                                36. Snapshots
+   5. Operating system                       37. Worktrees
+   6. Files                                  38. Plans
+   7. Config                                 39. Delegates
+   8. Event loop                             40. Sessions
+   9. Streams                                41. Admission
+  10. JSON lines                             42. Stale writes
+  11. Children                               43. Requests
+  12. Running git                            44. Verifying
+  13. Shell reader                           45. Messages and answers
+  14. Effects                                46. Runs
+  15. What git does                          47. Housekeeping
+  16. What other programs do                 48. Launching
+  17. What command lines do                  49. Merging
+  18. Permission rules                       50. Reports
+  19. Gate                                   51. Calls and waits
+  20. Previews                               52. Notes
+  21. Secrets that a search could reach      53. Host hooks
+  22. Routing                                54. Between servers
+  23. Profiles                               55. Declaring tools
+  24. The ruleset                            56. Tools
+  25. Claim rules                            57. MCP wire
+  26. The ledger                             58. Wiring into hosts
+  27. Journal                                59. The managed block
+  28. Statistics                             60. Doctor
+  29. Drivers                                61. Terminal
+  30. The Claude Code driver                 62. Declaring commands
+  31. The Codex driver                       63. Commands
+  32. The Agent Client Protocol drivers      64. Entry point
 
 Hosts start this program often, so modules that only some requests need are imported where they are used, and
 patterns are compiled at their first use.
@@ -1604,6 +1606,9 @@ class Stream:
             if not self.drained.done:
                 loop.watch(self._end.fileno(), selectors.EVENT_WRITE, None)
                 self.drained.resolve(None)
+
+
+# ==== JSON lines ======================================================================================================
 
 
 class TooLong(Error):
@@ -3670,6 +3675,9 @@ def judge(action: Action, policy: Policy) -> Verdict:
         if level == Level.ASK and (rule := next(exact, None)):
             return Verdict(Level.ALLOW, f"allowed by {rule}", effects)
     return Verdict(level, reason, effects)
+
+
+# ==== Previews ========================================================================================================
 
 
 def summarize(action: Action, root: str) -> str:
@@ -7167,20 +7175,7 @@ class Admission:
             self.admit_soon()
 
 
-# ==== Requests ========================================================================================================
-# A Warden answers what one run asks to do: it judges, takes claims, and parks what needs an answer.
-
-
-class Request:
-    """A parked action."""
-
-    def __init__(self, fields: Json, action: Action, verdict: Verdict) -> None:
-        self.fields = fields  # as the host sees it
-        self.action = action
-        self.verdict = verdict
-        self.is_shown = False
-        self.is_reported = False
-        self.answer: Future[tuple[bool, str]] = Future()  # whether it is allowed, and why
+# ==== Stale writes ====================================================================================================
 
 
 class Sightings:
@@ -7219,6 +7214,22 @@ class Sightings:
         """For its next run: the user may well edit its work in between."""
         if files := self._seen | {path: self.checksum(path) for path in self._own}:
             save(self._record.path("seen.json"), {"run": self._record.run, "files": files})
+
+
+# ==== Requests ========================================================================================================
+# A Warden answers what one run asks to do: it judges, takes claims, and parks what needs an answer.
+
+
+class Request:
+    """A parked action."""
+
+    def __init__(self, fields: Json, action: Action, verdict: Verdict) -> None:
+        self.fields = fields  # as the host sees it
+        self.action = action
+        self.verdict = verdict
+        self.is_shown = False
+        self.is_reported = False
+        self.answer: Future[tuple[bool, str]] = Future()  # whether it is allowed, and why
 
 
 class Warden:
@@ -8093,6 +8104,19 @@ class Supervisor:
             await sleep(POLL_S / 5)
 
 
+async def abandon(supervisor: Supervisor, agent_id: str) -> Record:
+    """End an interrupted agent as a kill would have, so that nothing resumes it unasked."""
+    async with supervisor.holding(agent_id) as record:
+        if record.status is Status.INTERRUPTED:
+            with suppress(Error):  # it can be stopped even if its checkout is gone
+                await Worktree(record).refresh()
+            record.files_changed = record.worktree.get("files", []) if record.awaits_merge else []
+            Mailbox(record).give_up()
+            record.move_to(Status.STOPPED)
+            record.error = {"kind": "stopped", "message": "it was killed"}
+        return record
+
+
 # ==== Housekeeping ====================================================================================================
 
 
@@ -8299,19 +8323,6 @@ async def continue_agent(supervisor: Supervisor, agent_id: str, message: str, pa
         run = await next_run(supervisor, record, supervisor.planner(), parent)
         run.record.messages.append(message)
         begin_runs(supervisor, [run], may_queue=True, write=run.record.save)
-
-
-async def abandon(supervisor: Supervisor, agent_id: str) -> Record:
-    """End an interrupted agent as a kill would have, so that nothing resumes it unasked."""
-    async with supervisor.holding(agent_id) as record:
-        if record.status is Status.INTERRUPTED:
-            with suppress(Error):  # it can be stopped even if its checkout is gone
-                await Worktree(record).refresh()
-            record.files_changed = record.worktree.get("files", []) if record.awaits_merge else []
-            Mailbox(record).give_up()
-            record.move_to(Status.STOPPED)
-            record.error = {"kind": "stopped", "message": "it was killed"}
-        return record
 
 
 class Launch:
@@ -8780,9 +8791,9 @@ WAY_OUT = (
     "If the user wants it off, call orchestration-mode with enabled false."
 )
 HOST_EDIT_TOOLS = (*EDIT_TOOLS, "apply_patch", "write_file", "replace")
+HOST_AGENT_TOOLS = ("Agent", "Task", "spawn_agent", "collaborationspawn_agent", "invoke_agent")
 # Gemini CLI has no event after a compaction, but each one leaves this in its transcript.
 GEMINI_COMPACTED = b'"Got it. Thanks for the additional context!"'
-HOST_AGENT_TOOLS = ("Agent", "Task", "spawn_agent", "collaborationspawn_agent", "invoke_agent")
 
 
 def session_path(session: str) -> str:
@@ -10380,7 +10391,7 @@ def describe_request(label: str, request: Json) -> str:
     return f"{label} asks{why}:\n" + "\n".join("    " + line for line in request["summary"].split("\n"))
 
 
-# ==== Command line ====================================================================================================
+# ==== Declaring commands ==============================================================================================
 
 Command = Callable[[Call, "argparse.Namespace"], Awaitable[int]]
 Option = tuple[str, Json]
@@ -10444,6 +10455,9 @@ def text_or_stdin(text: str) -> str:
 def report(options: argparse.Namespace, data: object, lines: Iterable[str]) -> int:
     show(json.dumps(data, indent=2) if options.json else printable("\n".join(lines)))
     return 0
+
+
+# ==== Commands ========================================================================================================
 
 
 @command(
@@ -10867,6 +10881,9 @@ async def config_command(call: Call, options: argparse.Namespace) -> int:
     rows += [("untrusted", "its allow rules are ignored", path) for path in untrusted]
     data = {**settings, "rules": rules, "additionalDirectories": policy.rules.folders, "untrusted": untrusted}
     return report(options, data, table(rows))
+
+
+# ==== Entry point =====================================================================================================
 
 
 def run_hook(words: Sequence[str]) -> None:
