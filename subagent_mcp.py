@@ -5,38 +5,42 @@ The assistant is the *host*; the CLIs that it hands work to are *agents*. Each s
 only the sections above it, which `scripts/outline` enforces.
 
 Contents
-   1. Errors and limits                      33. Placements
-   2. Text                                   34. Conversations
-   3. JSONC                                  35. Codex's config
-   4. Schemas                                36. Snapshots
-   5. Operating system                       37. Worktrees
-   6. Files                                  38. Plans
-   7. Config                                 39. Delegates
-   8. Event loop                             40. Sessions
-   9. Streams                                41. Admission
-  10. JSON lines                             42. Stale writes
-  11. Children                               43. Requests
-  12. Running git                            44. Verifying
-  13. Shell reader                           45. Messages and answers
-  14. Effects                                46. Runs
-  15. What git does                          47. Housekeeping
-  16. What other programs do                 48. Launching
-  17. What command lines do                  49. Merging
-  18. Permission rules                       50. Reports
-  19. Gate                                   51. Calls and waits
-  20. Previews                               52. Notes
-  21. Secrets that a search could reach      53. Host hooks
-  22. Routing                                54. Between servers
-  23. Profiles                               55. Declaring tools
-  24. The ruleset                            56. Tools
-  25. Claim rules                            57. MCP wire
-  26. The ledger                             58. Wiring into hosts
-  27. Journal                                59. The managed block
-  28. Statistics                             60. Doctor
-  29. Drivers                                61. Terminal
-  30. The Claude Code driver                 62. Declaring commands
-  31. The Codex driver                       63. Commands
-  32. The Agent Client Protocol drivers      64. Entry point
+   1. Errors and limits                      37. Snapshots
+   2. Text                                   38. Landing
+   3. JSONC                                  39. Private repositories
+   4. Schemas                                40. What the agent changed
+   5. Operating system                       41. Dependencies
+   6. Files                                  42. Changesets
+   7. Config                                 43. Work that version 0.2 left
+   8. Event loop                             44. Copies
+   9. Trash                                  45. Work in place
+  10. Streams                                46. Plans
+  11. JSON lines                             47. Delegates
+  12. Children                               48. Sessions
+  13. Running git                            49. Admission
+  14. Shell reader                           50. Stale writes
+  15. Effects                                51. Requests
+  16. What git does                          52. Verifying
+  17. What other programs do                 53. Messages and answers
+  18. What command lines do                  54. Runs
+  19. Permission rules                       55. Housekeeping
+  20. Gate                                   56. Launching
+  21. Previews                               57. Merging
+  22. Secrets that a search could reach      58. Reports
+  23. Routing                                59. Calls and waits
+  24. Profiles                               60. Notes
+  25. The ruleset                            61. Host hooks
+  26. Claim rules                            62. Between servers
+  27. The ledger                             63. Declaring tools
+  28. Journal                                64. Tools
+  29. Statistics                             65. MCP wire
+  30. Drivers                                66. Wiring into hosts
+  31. The Claude Code driver                 67. The managed block
+  32. The Codex driver                       68. Doctor
+  33. The Agent Client Protocol drivers      69. Terminal
+  34. Placements                             70. Declaring commands
+  35. Conversations                          71. Commands
+  36. Codex's config                         72. Entry point
 
 Hosts start this program often, so modules that only some requests need are imported where they are used, and
 patterns are compiled at their first use.
@@ -61,6 +65,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Container,
     Coroutine,
     Generator,
     Iterable,
@@ -78,7 +83,7 @@ if TYPE_CHECKING:
     import socket
     import subprocess
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 Json = dict[str, Any]
 Prose = Union[str, bytes]  # an agent's text, which stays UTF-8 if it is very long: see `SparingLine`
@@ -106,6 +111,10 @@ MAX_PARKED = 16
 MAX_UNREAD_MESSAGES = 32
 MAX_DEPTH = 2
 MAX_NOTE_CHARS = 16_000
+MAX_STORED_FILE_BYTES = 8 * MB  # a snapshot only notes the size and time of a larger file that is not committed
+MAX_STORED_BYTES = 64 * MB  # and of untracked or filtered files past this total
+MAX_FILES_OUTSIDE_GIT = 20_000  # in a larger folder that is no checkout, only the files that an agent names are tracked
+MAX_NEIGHBOURS = 2_000  # of a checkout, that are linked beside its copy
 
 ANSWER_TIMEOUT_S = 300.0
 CHECK_TIMEOUT_S = 600.0
@@ -132,6 +141,13 @@ class Failure(Error):
         super().__init__(message)
         self.kind = kind
         self.reset_at = reset_at
+
+
+class Cancelled(BaseException):
+    """Raised inside a task to end it. It is no Exception, so no handler of errors can swallow it."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 def explain_error(error: BaseException) -> str:
@@ -588,6 +604,9 @@ USUAL_PROGRAM_FOLDERS = (
 )
 
 
+Tree = tuple["subprocess.Popen[bytes]", "socket.socket"]  # a program, and the lifeline of all that it starts
+
+
 class Endpoint(Protocol):
     """What the loop can watch: a socket, or a pipe dressed as one."""
 
@@ -612,6 +631,12 @@ class PipeEnd:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    layer: str = ""  # for an overlay: the folder that takes the writes
 
 
 def fold(path: str) -> str:
@@ -665,6 +690,12 @@ def shell_command(line: str, folders: Sequence[str]) -> list[str]:
     """How to run a check. Windows uses the shell that comes with Git, because that is the syntax the gate reads."""
     git_folder = os.path.dirname(find_program("git", folders) or "") if WINDOWS else ""
     return [find_program("bash", [os.path.join(git_folder, "..", "bin")] if WINDOWS else folders) or "sh", "-c", line]
+
+
+def start_alone(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    import subprocess
+
+    return subprocess.Popen(argv, start_new_session=True, **options)
 
 
 def runs_under_an_agent() -> bool:
@@ -767,7 +798,10 @@ if sys.platform == "win32":
 
         return _bridge(pump)
 
-    def start_tree(argv: Sequence[str], title: str, **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    def make_namespace(mounts: Sequence[Mount]) -> tuple[int, ...]:
+        raise OSError("this system has no mounts")
+
+    def start_tree(argv: Sequence[str], title: str, namespace: Sequence[int], **options: Any) -> Tree:
         import ctypes
         import subprocess
         import threading
@@ -826,6 +860,8 @@ else:
     import fcntl
 
     PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
+    CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
+    MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
     replace_file = os.replace
 
     def try_lock(descriptor: int, *, shared: bool = False, block: bool = False) -> bool:
@@ -850,7 +886,75 @@ else:
             os.set_blocking(descriptor, False)
         return PipeEnd(descriptor)
 
-    def start_tree(argv: Sequence[str], title: str, **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    def _call_libc(name: str, *arguments: object) -> None:
+        import ctypes
+
+        if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments) != 0:
+            raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+    def make_namespace(mounts: Sequence[Mount]) -> tuple[int, ...]:
+        """Make these mounts where nobody else sees them. They last while the descriptors do, or a program is inside."""
+        import socket
+
+        if not LINUX:
+            raise OSError("this system has no mounts")
+        _prepare_for_children()
+        ours, theirs = socket.socketpair()
+        helper = os.fork()
+        if helper == 0:
+            try:
+                ours.close()
+                theirs.send(" ".join(_mount_privately(mounts)).encode())
+                theirs.recv(1)
+            except OSError as error:
+                theirs.send(to_bytes("!" + explain_error(error)))
+            finally:
+                os._exit(0)
+        try:
+            theirs.close()
+            kinds = to_text(ours.recv(4096)) or "!the helper ended"
+            if kinds.startswith("!"):
+                raise OSError(0, kinds[1:])
+            return tuple(os.open(f"/proc/{helper}/ns/{kind}", os.O_RDONLY) for kind in kinds.split())
+        finally:
+            ours.close()
+            os.waitpid(helper, 0)
+
+    def _mount_privately(mounts: Sequence[Mount]) -> list[str]:
+        """Returns the kinds of namespace that it made. Root needs none for users."""
+        kinds, user, group = ["mnt"], os.getuid(), os.getgid()
+        try:
+            _call_libc("unshare", CLONE_NEWNS)
+        except OSError:
+            kinds.insert(0, "user")
+            _call_libc("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+            for name, text in (
+                ("setgroups", "deny"),
+                ("uid_map", f"{user} {user} 1"),
+                ("gid_map", f"{group} {group} 1"),
+            ):
+                with open(f"/proc/self/{name}", "w") as file:
+                    file.write(text)
+        _call_libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
+        for source, target, layer in mounts:
+            if not layer:
+                _call_libc("mount", os.fsencode(source), os.fsencode(target), None, MS_BIND | MS_REC, None)
+            elif os.path.isdir(source) and os.path.isdir(target):  # the user may have deleted theirs since
+                _mount_overlay(source, target, layer)
+        return kinds
+
+    def _mount_overlay(source: str, target: str, layer: str) -> None:
+        import shutil
+
+        # Unmounting flushes the whole disk unless the overlay is volatile, which leaves this mark against a next use.
+        shutil.rmtree(f"{layer}/work/work/incompat", ignore_errors=True)
+        # The options are split at commas and colons, so they name descriptors in place of paths.
+        folders = {"lowerdir": source, "upperdir": f"{layer}/upper", "workdir": f"{layer}/work"}
+        options = [f"{key}=/proc/self/fd/{os.open(path, os.O_RDONLY)}" for key, path in folders.items()]
+        flags = ",".join([*options, "userxattr", "volatile"])
+        _call_libc("mount", b"overlay", os.fsencode(target), b"overlay", 0, flags.encode())
+
+    def start_tree(argv: Sequence[str], title: str, namespace: Sequence[int], **options: Any) -> Tree:
         """Start a program under a keeper. Shutting the socket ends the tree; it reads as closed when all is gone."""
         import socket
         import subprocess
@@ -858,7 +962,7 @@ else:
         prctl = _prepare_for_children()
         ours, theirs = socket.socketpair()
         with theirs:
-            split = partial(_split_off_keeper, theirs.fileno(), title, prctl)
+            split = partial(_split_off_keeper, theirs.fileno(), title, prctl, namespace)
             return subprocess.Popen(argv, start_new_session=True, preexec_fn=split, **options), ours
 
     @lru_cache(maxsize=1)
@@ -875,7 +979,9 @@ else:
         prctl = ctypes.CDLL(None).prctl
         return lambda option, value: prctl(option, value, 0, 0, 0)
 
-    def _split_off_keeper(lifeline: int, title: str, prctl: Callable[[int, Any], object]) -> None:
+    def _split_off_keeper(
+        lifeline: int, title: str, prctl: Callable[[int, Any], object], namespace: Sequence[int]
+    ) -> None:
         """Runs between fork and exec. Forks again: the child goes on to exec, and the parent stays as its keeper."""
         gc.disable()  # a finalizer would close descriptors that by then mean something else
         signal.set_wakeup_fd(-1)
@@ -885,6 +991,11 @@ else:
         leader = os.fork()
         if leader == 0:
             os.setpgid(0, 0)
+            if namespace:
+                folder = os.getcwd()
+                for descriptor in namespace:
+                    _call_libc("setns", descriptor, 0)
+                os.chdir(folder)
             prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM))
             return
         status = 1
@@ -1059,6 +1170,33 @@ def remove_folder(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
+def link_or_copy(source: str, target: str) -> None:
+    import shutil
+
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def move_file(source: str, target: str) -> None:
+    """Replace the target in one step, even from another file system."""
+    import errno
+
+    try:
+        replace_file(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        draft = os.path.join(os.path.dirname(target), f".{NAME}.tmp")
+        try:
+            remove_file(draft)  # a kill may have left one
+            link_or_copy(source, draft)
+            replace_file(draft, target)
+        finally:
+            remove_file(draft)
+
+
 def write_file(path: str, data: bytes, *, mode: int = 0o600, durable: bool = False) -> None:
     """Replace a file whole or not at all, even on a full disk."""
     draft = os.path.join(make_folder(os.path.dirname(path)), f".{random_hex(6)}.tmp")
@@ -1112,6 +1250,15 @@ def signature(path: str) -> list[int]:
     except OSError:
         return []
     return [found.st_size, found.st_mtime_ns, found.st_ino, found.st_mode]
+
+
+def file_status(path: str) -> os.stat_result | None:
+    """None unless it is a file or a link, which are all that git can hold."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found if stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode) else None
 
 
 def file_size(path: str) -> int:
@@ -1221,6 +1368,12 @@ def git_folders(root: str) -> list[str]:
         own = resolve(root, os.fsdecode(read_bytes(own)).removeprefix("gitdir:").strip())
     shared = os.fsdecode(read_bytes(os.path.join(own, "commondir"))).strip()
     return [folder for folder in (own, shared and resolve(own, shared)) if os.path.isdir(folder)]
+
+
+def copy_home(path: str) -> str:
+    """For a path in an agent's copy: the folder that holds the copy and our files for it. Otherwise empty."""
+    top = os.path.realpath(config_path("worktrees"))
+    return os.path.join(top, path[len(top) + 1 :].partition(os.sep)[0]) if is_within(path, top) else ""
 
 
 def shown_path(path: str, folder: str) -> str:
@@ -1466,9 +1619,9 @@ class Task(Future[T]):
         self._interruption: BaseException | None = None
         loop.soon(partial(self._step, 0))
 
-    def interrupt(self, error: BaseException) -> None:
-        """Raise the error inside the coroutine, where it is waiting."""
-        self._interruption = error
+    def cancel(self, why: Failure) -> None:
+        """Raise `Cancelled` inside the coroutine, where it is waiting."""
+        self._interruption = Cancelled(why)
         loop.soon(partial(self._step, self._steps))
 
     def spare(self) -> None:
@@ -1487,8 +1640,8 @@ class Task(Future[T]):
                 awaited = self._work.send(None)
         except StopIteration as stop:
             self.resolve(stop.value)
-        except Exception as error:
-            if not self._callbacks and not isinstance(error, Error):
+        except (Exception, Cancelled) as error:
+            if not self._callbacks and not isinstance(error, (Error, Cancelled)):
                 report_bug(error)
             self.fail(error)
         else:
@@ -1519,6 +1672,29 @@ async def breathe() -> None:
         await sleep(0)
 
 
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """For a loop of any length that must not hold up the others."""
+    for item in items:
+        if loop.is_overdue():
+            await sleep(0)
+        yield item
+
+
+async def together(*works: Coroutine[Any, Any, object]) -> None:
+    """Do these side by side. However this ends, none of them goes on afterwards."""
+    tasks = [Task(work) for work in works]
+    try:
+        for task in tasks:
+            task.then(lambda: None)  # its error is ours to raise
+        for task in tasks:
+            await task
+    finally:
+        for task in tasks:
+            task.cancel(Failure("stopped", "it is no longer needed"))
+        for task in tasks:
+            await ends_within(DAY_S, task)
+
+
 def catch_stop_signals(stopped: Future[None]) -> None:
     """Resolve the future at SIGINT, SIGTERM or SIGHUP."""
 
@@ -1535,6 +1711,69 @@ def catch_stop_signals(stopped: Future[None]) -> None:
         signal.signal(getattr(signal, name), lambda *_: None)
     receiver = PipeEnd(reading)
     loop.watch(reading, selectors.EVENT_READ, on_signal)
+
+
+# ==== Trash ===========================================================================================================
+# Deleting a large tree takes seconds, and nobody need wait for that.
+
+_doomed: deque[str] = deque()  # the folders that this process has put in the trash
+
+
+def trash_folder() -> str:
+    return config_path("worktrees", ".trash")
+
+
+def throw_away(path: str) -> None:
+    if not os.path.isdir(path) or os.path.islink(path):
+        remove_file(path)
+        return
+    for _ in range(3):  # another server may remove the trash, once it is empty
+        with suppress(OSError):
+            os.rename(path, moved := os.path.join(make_folder(trash_folder()), random_hex(6)))
+            _doomed.append(moved)
+            if len(_doomed) == 1:  # one task at a time, or many would crowd out all other work
+                Task(_delete_doomed())
+            return
+    remove_folder(path)
+
+
+async def _delete_doomed() -> None:
+    while _doomed:
+        await delete_tree(_doomed[0])
+        _doomed.popleft()
+
+
+async def delete_tree(top: str) -> None:
+    """Follows no link. Builds leave read-only folders, and overlays leave unreadable ones."""
+    folders = [top]
+    for folder in folders:
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+            async for entry in paced(entries):
+                if entry.is_dir(follow_symlinks=False) and not _is_junction(entry):
+                    folders.append(entry.path)
+                else:
+                    _delete_entry(entry.path)
+    async for folder in paced([*reversed(folders), trash_folder()]):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def _is_junction(entry: os.DirEntry[str]) -> bool:
+    return WINDOWS and bool(getattr(entry.stat(follow_symlinks=False), "st_reparse_tag", 0))
+
+
+def _delete_entry(path: str) -> None:
+    with suppress(OSError):
+        if WINDOWS and not os.path.islink(path):
+            os.chmod(path, stat.S_IWRITE)
+        os.unlink(path)
+
+
+async def empty_trash() -> None:
+    await delete_tree(trash_folder())
 
 
 # ==== Streams =========================================================================================================
@@ -1769,6 +2008,8 @@ class Program(NamedTuple):
     cwd: str
     env: Mapping[str, str]
     preamble: bytes = b""  # for a remote shell; its stdin must then stay open, as its lifeline
+    namespace: Sequence[int] = ()  # the mounts that it is to see
+    is_simple: bool = False  # it starts nothing and ends by itself, so it needs no keeper, which takes 5 ms
 
 
 class Child:
@@ -1784,8 +2025,13 @@ class Child:
         pipes = [os.pipe() for _ in range(3)]
         theirs = {"stdin": pipes[0][0], "stdout": pipes[1][1], "stderr": pipes[2][1]}
         ours = [pipes[0][1], pipes[1][0], pipes[2][0]]
+        self._line: socket.socket | None = None
         try:
-            self._process, self._line = start_tree(program.argv, title, cwd=program.cwd, env=program.env, **theirs)
+            place = {"cwd": program.cwd, "env": program.env, **theirs}
+            if program.is_simple and not WINDOWS:
+                self._process = start_alone(program.argv, **place)
+            else:
+                self._process, self._line = start_tree(program.argv, title, program.namespace, **place)
         except BaseException:
             for descriptor in ours:
                 os.close(descriptor)
@@ -1796,11 +2042,15 @@ class Child:
         self.stdin = Stream(watchable(ours[0], writing=True))
         self.stdin.write(program.preamble)
         outputs = [Stream(watchable(end, writing=False), sink) for end, sink in zip(ours[1:], (on_stdout, on_stderr))]
-        self.exited = Task(self._collect(Stream(self._line, lambda _: self.stop()), outputs))
+        lifeline = Stream(self._line, lambda _: self.stop()) if self._line else outputs[0]
+        self.exited = Task(self._collect(lifeline, outputs))
 
     def stop(self) -> None:
         with suppress(OSError):
-            self._line.shutdown(1)  # SHUT_WR
+            if self._line:
+                self._line.shutdown(1)  # SHUT_WR
+            elif not self.exited.done:
+                self._process.kill()
 
     async def _collect(self, lifeline: Stream, outputs: list[Stream]) -> int:
         await lifeline.closed
@@ -1808,6 +2058,8 @@ class Child:
             await ends_within(GRACE_S, output.closed)
             output.close()
         self.stdin.close()
+        while not self._line and self._process.poll() is None:  # it may close its output some time before it ends
+            await sleep(0.0005)
         return self._process.wait()
 
 
@@ -1861,6 +2113,11 @@ class Git:
         *("diff.suppressBlankEmpty=false", "diff.indentHeuristic=true", "submodule.recurse=false", "color.ui=never"),
         *("log.showSignature=false", "diff.relative=false", "merge.renames=true", "checkout.workers=0"),
     )
+    # These run no filter and reach no remote.
+    simple = word_list("""
+        ls-files ls-tree diff-tree rev-list rev-parse for-each-ref symbolic-ref config cat-file write-tree commit-tree
+        mktree pack-objects log
+    """)
     IDENTITY: ClassVar = {
         f"GIT_{who}_{part}": value
         for who in ("AUTHOR", "COMMITTER")
@@ -1876,14 +2133,30 @@ class Git:
         git = find_program("git", self._environment["PATH"].split(os.pathsep))
         if not git:
             raise Error("git is not installed")
-        program = Program([git, *self._settings, *words], self.folder, self._environment)
-        return await run_program(program, stdin=stdin, timeout=timeout)
+        program = Program(
+            [git, *self._settings, *words], self.folder, self._environment, is_simple=words[0] in self.simple
+        )
+        try:
+            return await run_program(program, stdin=stdin, timeout=timeout)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Error(f"{self.folder} is gone") from None
 
     async def __call__(self, *words: str, stdin: bytes = b"") -> str:
         outcome = await self.attempt(*words, stdin=stdin)
         if outcome.status != 0:
             raise Error(f"git {words[0]} failed: {one_line(outcome.stderr, 400)}")
         return os.fsdecode(outcome.stdout).removesuffix("\n")
+
+
+def repository_git(checkout: str) -> Git:
+    """For questions about a repository that is not ours: git takes no lock, and fetches nothing."""
+    place = {"GIT_DIR": os.path.join(checkout, ".git"), "GIT_WORK_TREE": checkout}
+    return Git(checkout, GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", **place)
+
+
+def git_quoted(text: str) -> str:
+    """As git reads a value in its config, or a path in a list of alternates."""
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
 def join_names(names: Iterable[str]) -> bytes:
@@ -2264,6 +2537,7 @@ class Effect:
         self.searches: list[Search] = []
         self.writes: list[str] = []
         self.overwrites: list[str] = []  # the writes that keep nothing of what was there
+        self.removes: list[str] = []  # the writes that delete or move away
         self.new_folders: list[str] = []
         self.thinned_folders: list[str] = []  # some files under them are deleted
         self.removed_trees: list[str] = []
@@ -2273,6 +2547,8 @@ class Effect:
         self.secret = ""
         self.doubt = ""
         self.rewrites_tree = False
+        self.is_local_git = False  # it changes only one repository and its files, and runs no program
+        self.skips_push_hook = False
 
     def paths(self, words: Iterable[str], streams: Sequence[str] = INPUT_STREAMS) -> list[str]:
         found = []
@@ -2389,6 +2665,24 @@ GIT_READS = {
     "config": Usage(" get"),
     **dict.fromkeys(("stash", "reflog", "worktree"), Usage("# oneline porcelain date", "n")),
 }
+_GIT_SEQUENCE = "continue abort skip quit no-edit quiet"
+GIT_LOCAL_CHANGES = {
+    "add": Usage("AnNuvf all update force intent-to-add dry-run verbose renormalize sparse"),
+    "commit": Usage("anqs all amend no-edit no-verify quiet signoff allow-empty only no-gpg-sign", "mF message fixup"),
+    "branch": Usage("cdDfmMq copy delete force move quiet track no-track"),
+    "tag": Usage("adf annotate delete force", "m message"),
+    "checkout": Usage("fqt force quiet detach track no-track ours theirs", "bB orphan"),
+    "switch": Usage("dfqt detach force quiet discard-changes track no-track", "cC create force-create orphan"),
+    "restore": Usage("qSW quiet staged worktree ours theirs", "s source"),
+    "reset": Usage("q quiet soft mixed hard keep merge"),
+    "stash": Usage("kqu quiet keep-index include-untracked index staged", "m message"),
+    "clean": Usage("dfnqxX force dry-run quiet", "e exclude"),
+    "rm": Usage("fnqr cached force quiet ignore-unmatch"),
+    "mv": Usage("fkv force"),
+    "merge": Usage(f"q ff no-ff ff-only squash no-commit {_GIT_SEQUENCE}", "m message"),
+    "rebase": Usage(f"q autostash autosquash {_GIT_SEQUENCE}", " onto"),
+    **dict.fromkeys(("cherry-pick", "revert"), Usage(f"nx no-commit {_GIT_SEQUENCE}", "m mainline")),
+}
 GIT_REWRITES = word_list(
     "checkout switch restore stash reset clean pull merge rebase cherry-pick revert am apply bisect read-tree "
     "checkout-index sparse-checkout filter-branch filter-repo"
@@ -2413,6 +2707,14 @@ def study_git(name: str, words: Sequence[str], effect: Effect) -> bool:
         _study_git_read(verb, words, arguments, effect, understood=plain and arguments.understood)
         return plain and arguments.understood and not _in_planted_repository(effect.cwd)
     _study_git_change(verb, words, arguments, effect)
+    if verb in GIT_LOCAL_CHANGES:
+        known = Arguments(words, GIT_LOCAL_CHANGES[verb])
+        reads_no_file = set(known.values("-F")) <= {"-"}
+        effect.is_local_git = plain and known.understood and reads_no_file and not _in_planted_repository(effect.cwd)
+    elif verb in ("push", "send-pack") and (
+        not plain or verb != "push" or any(w.startswith("--no-veri") for w in words)
+    ):
+        effect.skips_push_hook = True
     return False
 
 
@@ -2484,6 +2786,7 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
     if verb in ("mv", "rm") and not has("--cached"):
         effect.note_writes(operands)
         effect.removed_trees += effect.writes if verb == "rm" and has("-r") else []
+        effect.removes += effect.writes if verb == "rm" else effect.writes[:-1]
     if verb == "push" and (has("-f", "--force-with-lease", "--mirror") or any(o.startswith("+") for o in operands)):
         effect.danger = "it is a force push"
     elif verb == "config" and (len(operands) > 1 or has("--unset", "--edit", "-e")) and first != "get":
@@ -2772,6 +3075,9 @@ def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
         for folder, entry in map(os.path.split, targets):
             effect.writes.append(os.path.normpath(os.path.join(resolve(effect.cwd, folder or "."), entry)))
             effect.links[effect.writes[-1]] = os.path.normpath(os.path.join(effect.cwd, folder, entry))
+        effect.removes += {"ln": [], "mv": effect.writes[len(targets) - len(arguments.operands) + 1 :]}.get(
+            name, effect.writes
+        )
     else:
         effect.note_writes(targets, OUTPUT_STREAMS if name == "tee" else ())
     if name == "tee" and not arguments.has("-a --append"):
@@ -2791,6 +3097,11 @@ def study_dd(name: str, words: Sequence[str], effect: Effect) -> bool:
 def patch_targets(patch: str, verbs: str = r"\w+ File|Move to") -> list[str]:
     """The files that a patch in Codex's format touches."""
     return [path.strip() for path in re.findall(rf"(?m)^[ \t]*\*\*\* (?:{verbs}): (.+)$", patch)]
+
+
+def patch_removals(patch: str) -> list[str]:
+    moved = re.findall(r"(?m)^[ \t]*\*\*\* Update File: (.+)\n[ \t]*\*\*\* Move to: ", patch)
+    return [*patch_targets(patch, "Delete File"), *(path.strip() for path in moved)]
 
 
 # Each returns whether it understood every word; it notes the files in the effect either way.
@@ -3011,6 +3322,10 @@ class LineStudy:
         if fed_download and (runs_input or interprets):
             effect.danger = "it runs what it downloads"
         understood = self._study(name, texts[1:], effect, command, piped=piped)
+        effect.is_local_git &= not settings and folder in SYSTEM_FOLDERS
+        effect.skips_push_hook |= (
+            bool(settings) and name == "git" and "push" in texts and "GIT_CONFIG" in "".join(settings)
+        )
         if not understood or settings or folder not in SYSTEM_FOLDERS:
             effect.kind = max(effect.kind, Kind.OPAQUE)
             note_known_harm(plain[:4096] + (" " + command.document.text[:4096] if command.document else ""), effect)
@@ -3061,6 +3376,7 @@ class LineStudy:
             patch = Word(words[0], "") if words else document
             effect.note_writes(patch_targets(patch.text) if patch else ())
             effect.overwrites += effect.paths(patch_targets(patch.text, "Add File") if patch else ())
+            effect.removes += effect.paths(patch_removals(patch.text) if patch else ())
             return bool(patch and patch.known and effect.writes)
         elif name == "rg":
             return study_ripgrep(name, words, effect, piped=piped and not command.redirects)
@@ -3370,6 +3686,8 @@ class Action(NamedTuple):
     paths: tuple[str, ...] = ()
     preview: str = ""  # a short diff, or a caveat, for whoever approves it
     overwrites: tuple[str, ...] = ()  # the paths that are written whole
+    removes: tuple[str, ...] = ()  # and those that are deleted, or moved away
+    is_lossy: bool = False  # the CLI would write the rest of the file back as UTF-8
 
 
 class Level(IntEnum):
@@ -3425,11 +3743,25 @@ class Policy(NamedTuple):
     read_only: bool = False
     write_paths: tuple[str, ...] = ()
     origin: str = ""  # for an agent in a worktree: the checkout that it must leave alone
-    submodules: tuple[str, ...] = ()  # of such a worktree
+    overlays: Mapping[str, str] = {}  # its folders that look empty from here, and the user's folder behind each
     tool_lists: tuple[tuple[Rule, ...], ...] = ()  # from profiles; each list must cover what is done
 
     def covering(self, rules: Iterable[Rule], tool: str, path: str) -> Rule | None:
-        return next((rule for rule in rules if rule.covers_path(tool, path, self.cwd, self.root)), None)
+        paths = [path]
+        if self.origin and is_within(path, self.root):  # a rule may name the checkout by its full path
+            paths.append(self.origin + path[len(self.root) :])
+        return next(
+            (rule for rule in rules for each in paths if rule.covers_path(tool, each, self.cwd, self.root)), None
+        )
+
+    def is_overlaid(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self.overlays)
+
+    def is_private_repository(self, folder: str) -> bool:
+        """Whether git, run in this folder, would act on a repository that we made for a copy."""
+        if not self.origin or not is_within(folder, self.root) or self.is_overlaid(folder):
+            return False
+        return os.path.isfile(os.path.join(checkout_root(folder), ".git", NAME, "start"))
 
     def is_store(self, path: str) -> bool:
         if is_within(path, self.root) and self.root != self.home:
@@ -3509,6 +3841,7 @@ def effects_of(action: Action, home: str) -> list[Effect]:
     effect.native_tool = tool
     if tool in EDIT_TOOLS:
         effect.kind, effect.writes, effect.overwrites = Kind.EDIT, paths, effect.paths(action.overwrites, ())
+        effect.removes = effect.paths(action.removes, ())
     elif tool == "Grep":
         globs = [glob for part in action.text.split() for glob in ([part] if "{" in part else part.split(","))]
         effect.note_reads(paths, ripgrep_search(globs, hidden=True, ignored=False))
@@ -3528,6 +3861,7 @@ class Weighing:
         self._changed = [*effect.writes, *effect.new_folders, *effect.thinned_folders]
         self._opened = effect.spellings_of((*effect.reads, *effect.mentions))
         self._seen = [*effect.reads, *effect.lists, *(search.folder for search in effect.searches)]
+        self._is_private_git = effect.is_local_git and policy.is_private_repository(effect.cwd)
 
     def verdict(self) -> tuple[Level, str]:
         effect, policy = self._effect, self._policy
@@ -3541,7 +3875,7 @@ class Weighing:
             return Level.DENY, f"dangerous: {reason}"
         if rule := self._restricting(policy.rules.deny):
             return Level.DENY, f"denied by {rule}"
-        if effect.irreversible and policy.escalates:
+        if effect.irreversible and policy.escalates and not self._is_private_git:
             return Level.ESCALATE, f"irreversible: {effect.irreversible}"
         if reason := self._secret():
             return Level.GUARDED, reason
@@ -3570,9 +3904,9 @@ class Weighing:
         for path in (*self._changed, *([effect.cwd] if effect.kind >= Kind.OPAQUE else ())):
             if policy.origin and is_within(path, policy.origin) and not is_within(path, policy.root):
                 return f"{path} is in the main checkout; this agent works in {policy.root}"
+        if policy.origin and effect.skips_push_hook:
+            return "a plain `git push` is checked for the user's uncommitted work, and this one would not be"
         for path in self._changed:
-            if any(is_within(path, folder) for folder in policy.submodules):
-                return f"{self._show(path)} is in a submodule, where changes cannot be merged"
             leads_there = path in effect.new_folders and any(is_within(own, path) for own in policy.write_paths)
             if policy.write_paths and not leads_there and not any(is_within(path, own) for own in policy.write_paths):
                 return f"{self._show(path)} is outside this agent's write_paths"
@@ -3635,6 +3969,8 @@ class Weighing:
             return Level.ASK, f"cannot be read: {effect.doubt}"
         if rule := self._named_by(grants):
             return Level.ALLOW, f"allowed by {rule}"
+        if self._is_private_git:
+            return Level.ALLOW, "it changes only the agent's own repository"
         if effect.kind == Kind.OPAQUE or effect.tool in ("WebFetch", "WebSearch"):
             return Level.ASK, f"{one_line(effect.text, 60) if effect.tool == 'Bash' else effect.tool} is not granted"
         for path in self._seen:
@@ -3772,6 +4108,10 @@ class Lookout:
         verdict = judge(action, self.policy)
         if verdict.level >= Level.GUARDED or self.policy.ceiling == "yolo":
             return verdict
+        if verdict.level is Level.ALLOW and self.policy.overlays:
+            behind = await self._judge_behind_overlays(verdict.effects)
+            if behind.level > Level.ALLOW:
+                return behind._replace(effects=verdict.effects)
         for search in (search for effect in verdict.effects for search in effect.searches):
             if verdict.level == Level.ASK and not is_within(search.folder, self.policy.root):
                 continue
@@ -3784,6 +4124,28 @@ class Lookout:
                 return verdict._replace(level=Level.GUARDED, reason=reason)
         return verdict
 
+    async def _judge_behind_overlays(self, effects: Sequence[Effect]) -> Verdict:
+        """An overlaid folder looks empty from here, so its links, patterns and searches are tried on the user's."""
+        import glob
+
+        policy = self.policy
+        folders = (*policy.rules.folders, policy.origin, *policy.overlays.values())
+        reader = policy._replace(rules=policy.rules._replace(folders=folders), tool_lists=())
+        for effect in effects:
+            for path in (*effect.reads, *effect.writes):
+                target = next((target for target in policy.overlays if is_within(path, target)), "")
+                pattern = glob.escape(policy.overlays[target]) + path[len(target) :] if target else ""
+                for found in itertools.islice(glob.iglob(pattern), MAX_COMMAND_WORDS):
+                    tool = "Grep" if os.path.isdir(found) else "Read"
+                    verdict = await Lookout(reader._replace(overlays={})).judge(
+                        Action(tool, policy.cwd, paths=(found,))
+                    )
+                    if verdict.level > Level.ALLOW:
+                        return verdict
+                    if path in effect.writes and not is_within(os.path.realpath(found), policy.overlays[target]):
+                        return Verdict(Level.ASK, f"{shown_path(path, policy.root)} leads out of its folder")
+        return Verdict(Level.ALLOW, "")
+
     async def _reached(self, search: Search, *, after_changes: bool) -> str | None:
         if search.git_objects:
             kinds = await self._ask_git(search, "cat-file", "--batch-check", stdin="\n".join(search.git_objects))
@@ -3795,7 +4157,14 @@ class Lookout:
             search = Search(checkout_root(search.folder), skips_ignored=True)  # the same line may `git add` one
         if search.folder not in self._hazards:
             self._hazards[search.folder] = await self._list(search.folder)
-        return next((hazard.path for hazard in self._hazards[search.folder] if reaches(search, hazard)), None)
+        for hazard in self._hazards[search.folder]:
+            if reaches(search, hazard):
+                return hazard.path
+        for target, source in self.policy.overlays.items():
+            is_reached = is_within(target, search.folder) and reaches(search, Hazard(target, False, ignored=True))
+            if is_reached and (found := await self._reached(search._replace(folder=source), after_changes=False)):
+                return found
+        return None
 
     @staticmethod
     async def _ask_git(search: Search, *words: str, stdin: str = "") -> bytes:
@@ -4389,6 +4758,53 @@ def _project_key(root: str) -> str:
     return digest(fold(root))[:16]
 
 
+class WorkState(str, Enum):
+    NONE = ""
+    OPEN = "open"  # its copy is on disk
+    KEPT = "kept"  # only the work is
+    MERGED = "merged"
+    DISCARDED = "discarded"
+    REMOVED = "removed"  # its copy held no work
+    APPLIED = "applied"  # it was done in place
+    UNDONE = "undone"
+
+
+class Work:
+    """What an agent has changed, as trees in its store."""
+
+    def __init__(self) -> None:
+        self.state = WorkState.NONE
+        self.base = ""  # the user's files, when the copy was made
+        self.contains: dict[str, Sequence[str]] = {}  # by agent, in order: the steps of its dependencies
+        self.start = ""  # with those
+        self.tree = ""  # and with its own work, as last captured
+        self.seen = ""  # the copy's files at that time, which differ if git moved them
+        self.files: list[str] | None = None  # that differ from `base`; None until the first capture
+        self.lines = 0
+        self.made_in_run = 1
+        self.nested: list[str] = []  # the repositories of the copy: "" for the top one, "lib/" for one inside it
+        self.is_read_only = False
+        self.is_being_checked = False
+        self.repositories: list[str] = []  # that the agent made; they cannot be merged
+        self.ignored: list[str] = []  # files that it wrote and git ignores: in no diff, but they outlive the copy
+        self.strays: list[str] = []  # the same for its branches and stash
+        self.passed_over: list[str] = []  # files that git put back or removed
+        self.tangled: list[str] = []  # files in which its changes cannot be told from the user's
+        self.conflicts: list[str] = []  # files that stopped the last merge
+        self.redo: Json = {}  # after that, until it has answered: those `files`, and the `patch` that has its work
+        self.way_back: Sequence[str] = ()  # while a merge is under way: the step that undoes it
+        self.git = ""  # the git folder of a real worktree, which version 0.2 made
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Work:
+        work = cls()
+        vars(work).update(fields, state=WorkState(fields.get("state", "")))
+        return work
+
+    def to_json(self) -> Json:
+        return dict(vars(self)) if self.state.value else {}
+
+
 class Record:
     def __init__(self, agent_id: str, project: str) -> None:
         self.id = agent_id
@@ -4407,7 +4823,8 @@ class Record:
         self.rivals: list[str] = []
         self.pick = ""
         self.remembered: list[list[str]] = []  # approvals with the scope "agent"
-        self.worktree: Json = {}
+        self.work = Work()
+        self.merges: list[Json] = []  # for each: its `way_back`, its `start`, and the dependencies that went `along`
         self.merged_from: list[str] = []  # the starting tree of each of its worktrees that was merged
         self.begin_run()
 
@@ -4434,7 +4851,8 @@ class Record:
         fields = load(record.path("record.json")) if re.fullmatch(r"[0-9a-f]{8}", agent_id) else {}
         if not fields:
             return None
-        vars(record).update(fields, status=Status(fields["status"]))
+        vars(record).update(without(fields, "worktree"), status=Status(fields["status"]))
+        record.work = Work.from_json(fields["worktree"])
         if record.owner and not is_held(state_path("owners", record.owner)):
             if load(record.path("record.json")) != fields:
                 return cls.load(agent_id)  # its server had time for a last word
@@ -4451,16 +4869,17 @@ class Record:
     @property
     def awaits_merge(self) -> bool:
         """It has a worktree or a kept patch, empty or not, that was neither merged nor thrown away."""
-        return self.worktree.get("state") in ("open", "kept")
+        is_undone_merge = self.work.state is WorkState.UNDONE and bool(self.work.nested or self.work.git)
+        return (is_undone_merge or self.work.state in (WorkState.OPEN, WorkState.KEPT)) and not self.work.is_read_only
 
     @property
     def has_unmerged_work(self) -> bool:
-        return self.awaits_merge and any(map(self.worktree.get, ("files", "redo", "ignored")))
+        return self.awaits_merge and any((self.work.files, self.work.redo, self.work.ignored, self.work.strays))
 
     @property
     def may_hold_work(self) -> bool:
         """The same, or else its run ended and nobody captured the diff."""
-        is_unknown = self.status is Status.INTERRUPTED or ("files" not in self.worktree and not self.is_live)
+        is_unknown = self.status is Status.INTERRUPTED or (self.work.files is None and not self.is_live)
         return self.has_unmerged_work or (self.awaits_merge and is_unknown)
 
     @property
@@ -4504,7 +4923,7 @@ class Record:
         return record
 
     def save(self) -> None:
-        save(self.path("record.json"), vars(self))
+        save(self.path("record.json"), without(vars(self), "work") | {"worktree": self.work.to_json()})
 
     def task(self) -> Json:
         return load(self.path("task.json"))
@@ -4640,6 +5059,12 @@ class Asked(NamedTuple):
     action: Action
 
 
+class Acted(NamedTuple):
+    """An action that was asked about is over."""
+
+    ticket: str
+
+
 class Withdrawn(NamedTuple):
     ticket: str
     denial: str = ""  # if the CLI itself refused the action
@@ -4667,7 +5092,7 @@ class Closed(NamedTuple):
     """The conversation has left a shared process."""
 
 
-Event = Union[Send, SaveFile, Listed, Said, Answered, Asked, Withdrawn, Called, Spent, TurnEnded, Closed]
+Event = Union[Send, SaveFile, Listed, Said, Answered, Asked, Acted, Withdrawn, Called, Spent, TurnEnded, Closed]
 Exchange = Generator[tuple[str, Json], Any, T]  # yields a method with its parameters, and is sent the result
 Flow = Exchange[None]
 
@@ -4713,6 +5138,7 @@ class Driver:
         self.unheard: dict[str, str] = {}  # messages that the CLI has not yet taken up
         self._flows: dict[str, Flow] = {}
         self._requests: dict[str, Any] = {}  # the CLI's open requests, by ticket
+        self._tickets: dict[str, str] = {}  # of the tool calls that are under way, by the CLI's id for them
         self._count = 0
         self._is_new = not session.resume
 
@@ -4792,8 +5218,13 @@ class Driver:
         self._count += 1
         return f"{self.session.tag}:{self._count}"
 
-    def _ask(self, ticket: object, request: Any, action: Action) -> None:
+    def _note_acted(self, call_id: str) -> None:
+        if call_id in self._tickets:
+            self.events.append(Acted(self._tickets.pop(call_id)))
+
+    def _ask(self, ticket: object, request: Any, action: Action, call_id: str = "") -> None:
         self._requests[str(ticket)] = request
+        self._tickets[call_id] = str(ticket)
         self.events.append(Asked(str(ticket), action._replace(text=to_text(action.text))))
 
     def _call(self, ticket: object, request: Any, tool: str, arguments: Json) -> None:
@@ -4944,6 +5375,9 @@ class ClaudeDriver(Driver):
             self.unheard.pop(message["command_uuid"], None)
         elif kind == "assistant":
             self._on_assistant(message)
+        elif kind == "user" and isinstance(blocks := message["message"]["content"], list):
+            for block in blocks:
+                self._note_acted(block.get("tool_use_id", "none"))
         elif kind == "rate_limit_event" and message["rate_limit_info"].get("status") == "rejected":
             self._reset_at = message["rate_limit_info"].get("resetsAt", 0)
         elif kind == "system" and message.get("subtype") == "api_retry":
@@ -5013,8 +5447,11 @@ class ClaudeDriver(Driver):
             self._folders[request["input"].get("tool_use_id")] = request["input"].get("cwd")
             self._reply(message, {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}})
         elif subtype == "can_use_tool":
-            cwd = self._folders.pop(request.get("tool_use_id", ""), None) or self.session.cwd
-            self._ask(message["request_id"], message, self._action(request["tool_name"], request["input"], cwd))
+            call_id = request.get("tool_use_id", "")
+            cwd = self._folders.pop(call_id, None) or self.session.cwd
+            self._ask(
+                message["request_id"], message, self._action(request["tool_name"], request["input"], cwd), call_id
+            )
         elif subtype == "mcp_message":
             self._on_mcp(message, request["message"])
         else:
@@ -5183,7 +5620,7 @@ class CodexDriver(Driver):
             "allow_login_shell": False,
             "features.shell_snapshot": False,
             "project_doc_max_bytes": 0,
-            "shell_environment_policy.set": dict(session.environment),
+            "shell_environment_policy.set": without(dict(session.environment), "PATH"),  # it adds tools to its own
             "default_permissions": ":read-only",  # to start writable would mark the project as trusted, for good
             "permissions": {NAME: {"filesystem": writable | denied, "network": {"enabled": session.network}}},
         }
@@ -5323,6 +5760,7 @@ class CodexDriver(Driver):
     def _on_item(self, item: Json) -> None:
         self._retries = 0
         self._changes.pop(item["id"], None)
+        self._note_acted(item["id"])
         has_acted = item["type"] in ("commandExecution", "fileChange") and item.get("status") == "completed"
         if item["type"] == "userMessage":
             for text in (to_text(part.get("text", "")) for part in item["content"]):
@@ -5351,9 +5789,9 @@ class CodexDriver(Driver):
         if method == "item/tool/call":
             self._call(message["id"], message, given["tool"], given["arguments"])
         elif method == "item/commandExecution/requestApproval":
-            self._ask(message["id"], message, self._command(given, cwd))
+            self._ask(message["id"], message, self._command(given, cwd), given["itemId"])
         elif method == "item/fileChange/requestApproval":
-            self._ask(message["id"], message, self._edit(self._changes.get(given["itemId"], []), cwd))
+            self._ask(message["id"], message, self._edit(self._changes.get(given["itemId"], []), cwd), given["itemId"])
         elif method == "item/tool/requestUserInput":
             questions = "\n".join(each["question"] for each in given["questions"])
             self._ask(message["id"], message, Action(QUESTION, cwd, questions))
@@ -5364,7 +5802,10 @@ class CodexDriver(Driver):
         paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
         added = (change["path"] for change in changes if change["kind"].get("type") == "add")
         preview = clip("\n".join(map(self._preview, changes)), 600)
-        return Action("Edit", cwd, paths=tuple(paths), preview=preview, overwrites=tuple(added))
+        gone = (
+            each["path"] for each in changes if each["kind"].get("type") == "delete" or each["kind"].get("move_path")
+        )
+        return Action("Edit", cwd, paths=tuple(paths), preview=preview, overwrites=tuple(added), removes=tuple(gone))
 
     @staticmethod
     def _preview(change: Json) -> str:
@@ -5518,6 +5959,8 @@ class AcpDriver(Driver):
             self._on_update(message["params"]["update"])
 
     def _on_update(self, update: Json) -> None:
+        if update.get("status") in ("completed", "failed"):
+            self._note_acted(update.get("toolCallId", "none"))
         if update["sessionUpdate"] == "agent_message_chunk":
             self._text.write(to_bytes(update["content"].get("text", "")))
             if self._text.tell() > MAX_MESSAGE_BYTES:
@@ -5543,7 +5986,8 @@ class AcpDriver(Driver):
         paths = tuple(dict.fromkeys((*named, *patch_targets(patch))))
         preview = "\n".join(short_diff(diff.get("oldText") or "", diff.get("newText") or "") for diff in diffs)
         overwrites = paths if is_whole else tuple(patch_targets(patch, "Add File"))
-        return Action("Edit", self.session.cwd, paths=paths, preview=clip(preview, 600), overwrites=overwrites)
+        action = Action("Edit", self.session.cwd, paths=paths, preview=clip(preview, 600), overwrites=overwrites)
+        return action._replace(removes=tuple(patch_removals(patch)), is_lossy=True)
 
     def _unknown(self, call: Json, given: Json) -> Action:
         return Action(f"{self.name}:{call.get('kind')}", self.session.cwd, f"{call.get('title')} {compact(given)}")
@@ -5613,7 +6057,7 @@ class GeminiDriver(AcpDriver):
             action = self._edit(call, is_whole=call["toolCallId"].startswith("write_file"))
         else:
             action = self._unknown(call, {})
-        self._ask(message["id"], message, action)
+        self._ask(message["id"], message, action, call["toolCallId"])
 
 
 class OpencodeDriver(AcpDriver):
@@ -5718,7 +6162,7 @@ exit 126
             action = self._edit(call, is_whole="content" in given, patch=to_text(given.get("patchText", "")))
         else:
             action = self._unknown(call, given)
-        self._ask(message["id"], message, action)
+        self._ask(message["id"], message, action, call["toolCallId"])
 
     def _answer(self, request: Json, allowed: bool, text: str) -> None:
         call = request["params"]["toolCall"]
@@ -5796,6 +6240,9 @@ def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
         if path != os.path.join(policy.home, ".claude.json") or provider != "claude":
             hide(path)
     bind("--ro-bind", private)
+    if home := copy_home(policy.root):
+        bind("--ro-bind", home)
+        bind("--bind", os.path.join(home, f".{NAME}", "environments"))
     bind("--ro-bind" if policy.read_only else "--bind", policy.root)
     for folder in reversed(git_folders(policy.root)):
         bind("--ro-bind" if policy.read_only else "--bind", folder)
@@ -5803,7 +6250,7 @@ def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
             bind("--ro-bind", os.path.join(folder, name))
         mounts += ["--tmpfs", os.path.join(folder, "hooks"), "--remount-ro", os.path.join(folder, "hooks")]
         bind("--ro-bind", os.path.join(folder, "hooks"))
-    for name in (*PROJECT_SETTINGS, *([".git"] if policy.origin else [])):
+    for name in PROJECT_SETTINGS:
         bind("--ro-bind", os.path.join(policy.root, name))
     for mount in cli_mounts(provider, private):
         bind(*mount)
@@ -5834,7 +6281,7 @@ class Placement(NamedTuple):
         if self.kind == SANDBOX:
             argv = [*self.argv, *sandbox_prefix(policy, spot.provider, make_folder(spot.private)), "--", *argv]
         if not self.is_remote:
-            return Program(argv, policy.cwd, environment | dict(extra))
+            return Program(argv, policy.cwd, environment | dict(extra), namespace=spot.namespace)
         import shlex
 
         def quote(word: str) -> str:
@@ -5864,6 +6311,7 @@ class Spot(NamedTuple):
     host: str = ""
     private: str = ""  # a folder of the agent's own
     provider: str = ""  # empty for a check
+    namespace: Sequence[int] = ()
 
 
 def find_placement(name: str, config: Json) -> Placement:
@@ -6224,541 +6672,2069 @@ def _codex_denials(config: Json) -> Iterator[str]:
 
 
 # ==== Snapshots =======================================================================================================
+# A snapshot is a git tree of a folder's files exactly as they are on disk: no filter runs, and nested repositories
+# are plain folders in it. Snapshots live in a store of the agent's own, so nothing is written to the user's `.git`.
 
-Step = Sequence[str]  # one agent's work: the tree before it, and the tree after
+Step = Sequence[str]  # some work: the tree before it, and the tree after
+LINK_MODE = "120000"
+GITLINK_MODE = "160000"
+SUSPECT_ROW = r"(?:^|\0)([^H\0]|H(?= 16)) (\d+) (\w+) \d\t([^\0]+)"
+RAW_DIFF = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none")
+
+
+class Entry(NamedTuple):
+    """What a tree holds under one name."""
+
+    mode: str
+    id: str
+
+    @property
+    def is_stand_in(self) -> bool:
+        """A file that is too large to store is entered as a gitlink, whose id is a digest of its size and time."""
+        return self.mode == GITLINK_MODE
+
+
+ABSENT = Entry("000000", "")
 
 
 class Change(NamedTuple):
-    letter: str  # git's: A, D, M or T
     path: str
-    is_repository: bool
+    old: Entry
+    new: Entry
 
 
-class Snapshot:
-    """A working tree as it is now, as a git tree. It works on a copy of the index, so nothing gets staged."""
+async def parse_entries(listing: str) -> dict[str, Entry]:
+    """Reads the output of `git ls-files --stage -z`."""
+    entries = {}
+    async for row in paced(split_names(listing)):
+        head, _, name = row.partition("\t")
+        mode, object_id, _ = head.split()
+        entries[name] = Entry(mode, object_id)
+    return entries
 
-    COMPARE = ("diff-tree", "-r", "-M", "-l0", "--no-ext-diff", "--no-textconv")
 
-    def __init__(self, folder: str, git_folder: str, scratch: str) -> None:
-        self._index = os.path.join(scratch, f"index-{random_hex(4)}")
-        self._original = os.path.join(git_folder, "index")
-        self.left_out: list[str] = []  # repositories inside it
-        self._place = {"GIT_DIR": git_folder, "GIT_WORK_TREE": folder}
-        self.git = Git(folder, "core.autocrlf=false", GIT_INDEX_FILE=self._index, **self._place)
+async def tree_entries(git: Git, tree: str) -> dict[str, Entry]:
+    entries = {}
+    async for row in paced(split_names(await git("ls-tree", "-r", "-z", "--full-tree", tree))):
+        head, _, name = row.partition("\t")
+        mode, _, object_id = head.split()
+        entries[name] = Entry(mode, object_id)
+    return entries
 
-    def __enter__(self) -> Snapshot:
-        import shutil
 
-        with suppress(FileNotFoundError):  # with its time, by which git knows which entries to distrust
-            shutil.copy2(self._original, self._index)
-        return self
+async def parse_changes(listing: str) -> list[Change]:
+    """Reads git's raw diff format, with -z."""
+    fields = split_names(listing)
+    changes = []
+    async for head, path in paced(zip(fields[::2], fields[1::2])):
+        old_mode, new_mode, old_id, new_id, _ = head[1:].split()
+        old = ABSENT if old_mode == ABSENT.mode else Entry(old_mode, old_id)
+        new = ABSENT if new_mode == ABSENT.mode else Entry(new_mode, new_id)
+        changes.append(Change(path, old, new))
+    return changes
 
-    def __exit__(self, *_: object) -> None:
-        for path in (self._index, self._index + ".lock", self._index + ".patch"):
-            remove_file(path)
 
-    async def settle_original(self) -> None:
-        """Git rereads each file that is as new as the index. After a checkout that is all of them, at every look."""
-        await Git(self.git.folder, "core.autocrlf=false", **self._place).attempt("update-index", "-q", "--refresh")
+def objects_folder(checkout: str) -> str:
+    folders = git_folders(checkout)
+    return os.path.join(folders[-1], "objects") if folders else ""
 
-    async def take(self, leave_out: Sequence[str] = ()) -> str:
-        git = self.git
-        flags = Task(git("ls-files", "-v", "-z"))
-        converts = Task(Git(git.folder, **self._place).attempt("config", "core.autocrlf"))
-        await self._add_all()
-        # These make the index say "unchanged" of a file whose bytes differ, so look at every file afresh.
-        if re.search(r"(^|\0)[a-zS]", await flags) or (await converts).stdout.strip() not in (b"", b"false"):
-            tree = await git("write-tree")
-            remove_file(self._index)
-            await git("read-tree", tree)
-            await self._add_all()
-        if leave_out:
-            await git("update-index", "--force-remove", "-z", "--stdin", stdin=join_names(leave_out))
-        return await git("write-tree")
 
-    async def _add_all(self) -> None:
-        if (await self.git.attempt("add", "--all")).status != 0:  # git refuses a repository that has no commit
-            others = split_names(await self.git("ls-files", "-z", "--others", "--exclude-standard"))
-            self.left_out = [name for name in others if name.endswith("/")]
-            await self.git("add", "--all", "--", ".", *(f":(exclude,literal){name}" for name in self.left_out))
+def object_format(checkout: str) -> str:
+    for folder in git_folders(checkout):
+        if re.search(rb"(?i)objectformat\s*=\s*sha256", read_bytes(os.path.join(folder, "config"))):
+            return "sha256"
+    return "sha1"
 
-    async def commit(self, tree: str, *parents: str) -> str:
-        flags = [word for parent in parents for word in ("-p", parent)]
-        return await self.git("commit-tree", "--no-gpg-sign", "-m", f"{NAME} snapshot", *flags, tree)
+
+def make_git_folder(folder: str, hash_name: str, settings: str = "") -> None:
+    """What `git init` would make, without the cost of a process or the user's templates."""
+    for name in ("objects/pack", "refs/heads", "refs/tags"):
+        make_folder(os.path.join(folder, name))
+    header = "[core]\nrepositoryformatversion = 0\n"
+    if hash_name != "sha1":
+        header = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {hash_name}\n"
+    write_file(os.path.join(folder, "config"), os.fsencode(header + settings))
+    write_file(os.path.join(folder, "HEAD"), b"ref: refs/heads/main\n")
+
+
+def make_raw_git_folder(folder: str, hash_name: str) -> None:
+    """A repository that takes every file as it is, whatever `.gitattributes` and the user's config say."""
+    settings = {"autocrlf": False, "filemode": not WINDOWS, "symlinks": not WINDOWS, "untrackedCache": False}
+    settings |= {"ignoreCase": CASE_BLIND, "precomposeUnicode": CASE_BLIND, "trustCtime": True, "splitIndex": False}
+    lines = "".join(f"{key} = {compact(value)}\n" for key, value in settings.items())
+    write_file(os.path.join(folder, "info", "attributes"), b"* -text -eol -filter -ident -working-tree-encoding\n")
+    make_git_folder(folder, hash_name, f"[core]\ncheckStat = default\n{lines}")
+
+
+class Store:
+    """One agent's trees. It reads objects from the `lenders` too, so a clean file costs it nothing."""
+
+    COMPARE = ("diff-tree", "-r", "-M", "--no-ext-diff", "--no-textconv")
+
+    def __init__(self, folder: str, checkout: str) -> None:
+        self.folder = folder
+        self.lenders = [objects_folder(checkout)]
+        self._checkout = checkout
+
+    def git(self, folder: str = "", index: str = "") -> Git:
+        if not os.path.exists(self.path("HEAD")):
+            make_raw_git_folder(self.folder, object_format(self._checkout))
+        # The checkout's `.gitattributes` says how its files merge.
+        folder = folder or (self._checkout if os.path.isdir(self._checkout) else self.folder)
+        lenders = os.pathsep.join(git_quoted(lender) for lender in self.lenders if os.path.isdir(lender))
+        place = {"GIT_DIR": self.folder, "GIT_WORK_TREE": folder, "GIT_INDEX_FILE": index or self.path("no-index")}
+        git = Git(folder, GIT_ALTERNATE_OBJECT_DIRECTORIES=lenders, **place)
+        git.simple += ("update-index", "diff-files", "read-tree")  # here, no file has a filter
+        return git
+
+    def path(self, *names: str) -> str:
+        return os.path.join(self.folder, *names)
+
+    @property
+    def hash_name(self) -> str:
+        return "sha256" if b"sha256" in read_bytes(self.path("config")) else "sha1"
+
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A name for a passing file or folder."""
+        path = os.path.join(make_folder(self.path("scratch")), random_hex(6))
+        try:
+            yield path
+        finally:
+            throw_away(path)
+
+    def stand_in(self, found: os.stat_result) -> Entry:
+        import hashlib
+
+        facts = f"{found.st_size} {found.st_mtime_ns // 1000}"
+        return Entry(GITLINK_MODE, hashlib.new(self.hash_name, facts.encode()).hexdigest())
+
+    async def enter(self, git: Git, entries: Mapping[str, Entry]) -> None:
+        """Put entries in an index. Git will then look at those files afresh."""
+        nothing = "0" * (40 if self.hash_name == "sha1" else 64)
+        rows = [f"{entry.mode} {entry.id or nothing}\t{name}" async for name, entry in paced(entries.items())]
+        if rows:
+            await git("update-index", "--replace", "-z", "--index-info", stdin=join_names(rows))
 
     async def changes(self, old: str, new: str) -> list[Change]:
-        listing = await self.git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new)
-        fields = split_names(listing)
-        return [Change(head[-1], path, "160000" in head[:15]) for head, path in zip(fields[::2], fields[1::2])]
+        if old == new:
+            return []
+        return await parse_changes(await self.git()(*RAW_DIFF, old, new))
 
-    async def write_patch(self, old: str, new: str, path: str) -> None:
-        draft = f"{self._index}.patch"
-        await self.git(*self.COMPARE, old, new, "-p", "--binary", "--full-index", f"--output={draft}")
-        replace_file(draft, path)
-
-    async def changed_lines(self, old: str, new: str) -> int:
-        counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await self.git(*self.COMPARE, old, new, "--numstat"))
-        return sum(int(added) + int(removed) for added, removed in counts)
+    async def edited(self, tree: str, entries: Mapping[str, Entry]) -> str:
+        if not entries:
+            return tree
+        with self.scratch() as index:
+            git = self.git(index=index)
+            await git("read-tree", tree)
+            await self.enter(git, entries)
+            return await git("write-tree", "--missing-ok")
 
     async def combine(self, tree: str, step: Step) -> tuple[str, list[str]]:
         """Merge a step into a tree, three ways. Returns the new tree, and the files left as they were in conflict."""
-        base = await self.commit(step[0])
-        sides = [await self.commit(side, base) for side in (tree, step[1])]
-        outcome = await self.git.attempt("merge-tree", "--write-tree", "--name-only", "-z", *sides)
+        before, after = step
+        if tree in step:
+            return after, []
+        if before == after:
+            return tree, []
+        git = self.git()
+        commit = partial(git, "commit-tree", "--no-gpg-sign", "-m", NAME)
+        base = await commit(before)
+        sides = [await commit("-p", base, side) for side in (tree, after)]
+        outcome = await git.attempt("merge-tree", "--write-tree", "--name-only", "-z", *sides)
         if outcome.status not in (0, 1) or not outcome.stdout:
             raise Error(f"git merge-tree failed (it needs git 2.38 or later): {one_line(outcome.stderr, 200)}")
         merged, *conflicts = split_names(outcome.stdout.partition(b"\0\0")[0])
         if not conflicts:
             return (tree, ["(a renamed folder)"]) if outcome.status else (merged, [])
-        with self._another() as mended:
-            await mended.git("read-tree", merged)
-            names = ("--pathspec-from-file=-", "--pathspec-file-nul")
-            await mended.git("--literal-pathspecs", "reset", "-q", *names, tree, stdin=join_names(conflicts))
-            merged = await mended.git("write-tree")
-        return merged, list(dict.fromkeys(re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts))
+        marked = set(conflicts)
+        restored = {change.path: change.old for change in await self.changes(tree, merged) if change.path in marked}
+        names = dict.fromkeys(re.sub(r"~[0-9a-f]{40,}$", "", name) for name in conflicts)
+        return await self.edited(merged, restored), list(names)
 
-    async def replay(self, tree: str, patch: str) -> str | None:
-        """The tree with a patch applied, if it applies."""
-        with self._another() as patched:
-            await patched.git("read-tree", tree)
-            outcome = await patched.git.attempt("apply", "--cached", "--whitespace=nowarn", patch)
-            return None if outcome.status else await patched.git("write-tree")
+    async def combine_all(self, tree: str, steps: Iterable[Step]) -> tuple[str, list[str]]:
+        conflicts = []
+        for step in steps:
+            tree, more = await self.combine(tree, step)
+            conflicts += more
+        return tree, list(dict.fromkeys(conflicts))
 
-    async def write_out(self, tree: str, names: Sequence[str], folder: str) -> None:
-        """Put some of a tree's files in a folder, with the line endings that they have in the working tree."""
-        with self._another() as other:
-            await other.git("read-tree", tree)
-            await other.git("checkout-index", f"--prefix={folder}/", "-z", "--stdin", stdin=join_names(names))
-        with_crlf = [name for name in names if b"\r\n" in self._start_of(name)]
-        for at in range(0, len(with_crlf), 200):
-            listing = await self.git("--literal-pathspecs", "ls-files", "--eol", "-z", "--", *with_crlf[at : at + 200])
-            for name in re.findall(r"i/lf +w/crlf [^\t]*\t([^\0]+)", listing):  # `text=auto` took them out
-                path = os.path.join(folder, name)
-                if not os.path.islink(path):
-                    write_file(path, re.sub(rb"\r?\n", b"\r\n", read_bytes(path)), mode=os.stat(path).st_mode & 0o777)
+    async def write_patch(self, step: Step, path: str) -> None:
+        with self.scratch() as draft:
+            await self.git()(*self.COMPARE, *step, "-p", "--binary", "--full-index", f"--output={draft}")
+            replace_file(draft, path)
 
-    def _start_of(self, name: str) -> bytes:
-        path = os.path.join(self.git.folder, name)
-        return read_bytes(path, 0, 65536) if os.path.isfile(path) else b""
+    async def changed_lines(self, step: Step) -> int:
+        counts = re.findall(r"(?m)^(\d+)\t(\d+)\t", await self.git()(*self.COMPARE, *step, "--numstat"))
+        return sum(int(added) + int(removed) for added, removed in counts)
 
-    def _another(self) -> Snapshot:
-        return Snapshot(self.git.folder, self._place["GIT_DIR"], os.path.dirname(self._index))
+    async def write_out(self, tree: str, names: Iterable[str], folder: str) -> None:
+        """Put some of a tree's files in an empty folder."""
+        with self.scratch() as index:
+            git = self.git(make_folder(folder), index)
+            await git("read-tree", tree)
+            await git("checkout-index", "-z", "--stdin", stdin=join_names(names))
+
+    async def seal(self, steps: Iterable[Step], objects: str = "") -> None:
+        """Pack all that it takes to show and merge these steps, so that they outlast the user's `git gc`."""
+        distinct = {(before, after) for before, after in steps if before != after}
+        if not distinct:
+            return
+        git, trees = self.git(), {tree for step in distinct for tree in step}
+        ids = [await git("rev-list", "--objects", "--no-object-names", "--filter=blob:none", *trees)]
+        for step in distinct:
+            async for change in paced(await self.changes(*step)):
+                ids += [entry.id for entry in (change.old, change.new) if entry.id and not entry.is_stand_in]
+        prefix = os.path.join(objects or self.path("objects"), "pack", "work")
+        await git("pack-objects", "-q", "--window=0", prefix, stdin="\n".join([*ids, ""]).encode())
+
+    def borrow_sealed(self, other_folder: str) -> None:
+        """Take in what another store has sealed. It may be pruned before this one is."""
+        packs = os.path.join(other_folder, "objects", "pack")
+        for name in sorted(list_folder(packs), reverse=True):  # a pack must be there before its index
+            target = os.path.join(make_folder(self.path("objects", "pack")), name.replace("work-", "lent-"))
+            if name.startswith("work-") and not os.path.exists(target):
+                link_or_copy(os.path.join(packs, name), target)
+
+    def shrink(self) -> None:
+        """Drop all but what is sealed."""
+        for name in list_folder(self.path("objects")):
+            if len(name) == 2:
+                throw_away(self.path("objects", name))
+        for name in list_folder(self.folder):
+            if name.startswith(("index", "sharedindex", "scratch")):
+                throw_away(self.path(name))
 
 
-# ==== Worktrees =======================================================================================================
+class Listing:
+    """The files that git sees in a checkout and in the repositories inside it."""
+
+    def __init__(self) -> None:
+        self.tracked: set[str] = set()
+        self.untracked: set[str] = set()
+        self.sparse: set[str] = set()  # those that may be missing on purpose
+        self.repositories: list[str] = []  # each as the start of its files' names: "" or "lib/"
+        self.submodules: list[str] = []  # those that are not checked out
+        self.strangers: list[str] = []  # repositories that were not looked into
 
 
-async def exclusively(root: str, work: Callable[[], Awaitable[T]]) -> T:
-    """Git's own bookkeeping of worktrees is not safe from races, so servers take turns in each repository."""
-    repository = (git_folders(root) or [root])[-1]
-    descriptor = open_private(os.path.join(machine_folder(), f"git-{digest(repository)[:16]}.lock"), os.O_RDWR)
+class Scanner:
+    """Takes snapshots of one folder. Its index remembers each file's state, so only changed files are read."""
+
+    def __init__(self, store: Store, folder: str, index: str) -> None:
+        self.listing = Listing()
+        self.stand_ins: dict[str, Entry] = {}  # those that it has made
+        self.repositories: Sequence[str] | None = None  # the only ones to look into
+        self.left_out: Container[str] = ()  # files and folders that never enter a snapshot
+        self.sparse: Container[str] = ()
+        self.stores_all = False  # for work that must be kept, whatever its size
+        self.first_tree = ""  # if given, only its files stay in the snapshots once git ignores them
+        self._store = store
+        self._folder = folder
+        self._index = index
+        self._filtered: set[str] = set()
+
+    async def take(self, exact: Iterable[str] = (), *, only_those: bool = False) -> str:
+        """The `exact` files are stored even if they are ignored or large."""
+        exact = set(exact)
+        for _ in range(3):
+            with suppress(Error):  # git gives up if a file changes while it reads
+                return await self._take(exact, only_those)
+        return await self._take(exact, only_those)
+
+    async def _take(self, exact: set[str], only_those: bool) -> str:
+        import shutil
+
+        with self._store.scratch() as draft:  # another process may be taking one too
+            git = self._store.git(self._folder, draft)
+            listed = None if only_those else Task(self._list())
+            if os.path.exists(self._index):
+                shutil.copy2(self._index, draft)  # with its time, by which git knows which entries to distrust
+            else:
+                await self._seed(git, draft)
+            stale: dict[str, Entry] = dict.fromkeys(exact, ABSENT)
+            if listed:
+                stale |= await self._stale(git, listed)
+            entries, to_read = await self._sort_out(stale, exact)
+            await self._store.enter(git, entries)
+            if to_read:
+                await git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=join_names(to_read))
+            tree = await git("write-tree", "--missing-ok")
+            replace_file(draft, self._index)
+            return tree
+
+    async def _seed(self, git: Git, draft: str) -> None:
+        """Start from the checkout's own index, less each entry that may not match the bytes on disk."""
+        if not copy_index(self._folder, draft, self._store.folder):
+            return
+        converted = Task(self._convertible())
+        listing = await git("ls-files", "-z", "--stage", "-v")
+        convertible = await converted
+        # Without conversions, only gitlinks and entries with a flag, such as assume-unchanged, need a look.
+        rows = re.findall(r"(?:^|\0)(.) (\d+) (\w+) \d\t([^\0]+)" if convertible else SUSPECT_ROW, listing)
+        distrusted, to_measure = {}, {}
+        async for flag, mode, object_id, name in paced(rows):
+            if mode == GITLINK_MODE:
+                distrusted[name] = ABSENT
+            elif flag != "H" or name in self._filtered:
+                distrusted[name] = Entry(mode, object_id)
+            elif name in convertible:
+                to_measure[name] = Entry(mode, object_id)
+        if to_measure:  # any other conversion changes a file's size
+            ids = "".join(f"{entry.id}\n" for entry in to_measure.values())
+            asked = Task(git("cat-file", "--buffer", "--batch-check=%(objectsize)", stdin=ids.encode()))
+            sizes = [str(file_size(f"{self._folder}/{name}")) async for name in paced(to_measure)]
+            for name, size, blob_size in zip(to_measure, sizes, (await asked).split("\n")):
+                if size != blob_size:
+                    distrusted[name] = to_measure[name]
+        await self._store.enter(git, distrusted)
+
+    async def _convertible(self) -> set[str]:
+        """The tracked files that git may convert on their way to the disk."""
+        theirs = repository_git(self._folder)
+        autocrlf = Task(theirs.attempt("config", "core.autocrlf"))
+        plain = ":(exclude,attr:!filter !text !eol !crlf !ident !working-tree-encoding)"
+        names = split_names(await theirs("ls-files", "-z", "--", ".", plain))
+        if names:
+            self._filtered = set(split_names(await theirs("ls-files", "-z", "--", ".", ":(exclude,attr:!filter)")))
+        if (await autocrlf).stdout.strip() not in (b"", b"false"):
+            names = split_names(await theirs("ls-files", "-z"))
+        return set(names)
+
+    async def _list(self) -> Listing:
+        listing = Listing()
+        await self._list_repository(listing, "")
+        return listing
+
+    async def _list_repository(self, listing: Listing, prefix: str) -> None:
+        folder = os.path.join(self._folder, prefix)
+        words = ("ls-files", "-z", "-t", "--stage", "--cached", "--others", "--exclude-standard")
+        outcome = await repository_git(folder).attempt(*words) if git_folders(folder) else None
+        if outcome and outcome.status == 0:
+            output = os.fsdecode(outcome.stdout)
+            listing.repositories.append(prefix)
+        else:  # it is no checkout, or an agent has wrecked its `.git`
+            output = await self._store.git(folder)(*words)
+        nested: dict[str, None] = {}
+        async for row in paced(split_names(output)):
+            name = prefix + (row[2:] if row[0] == "?" else row.partition("\t")[2])
+            if row.endswith("/") or (row[0] != "?" and row.startswith(GITLINK_MODE, 2)):
+                nested[name.rstrip("/")] = None
+            elif row[0] == "?":
+                listing.untracked.add(name)
+            else:
+                listing.tracked.add(name)
+            if row[0] == "S":
+                listing.sparse.add(name)
+        for name in nested:
+            if not git_folders(os.path.join(self._folder, name)):
+                listing.submodules.append(name)
+            elif self.repositories is None or name + "/" in self.repositories:
+                await self._list_repository(listing, name + "/")
+            elif not self._is_left_out(name):
+                listing.strangers.append(name)
+
+    def _is_left_out(self, name: str) -> bool:
+        return bool(self.left_out) and any(each in self.left_out for each in (name, *parent_names(name)))
+
+    async def _stale(self, git: Git, listed: Awaitable[Listing]) -> dict[str, Entry]:
+        """The files that may differ from the index, each with the entry that it has there."""
+        changed = Task(git("diff-files", "-z", "--raw", "--ignore-submodules=none"))
+        known = set(split_names(await git("ls-files", "-z")))
+        self.listing = await listed
+        visible = self.listing.tracked | self.listing.untracked
+        stale = {name: ABSENT async for name in paced(visible - known) if not self._is_left_out(name)}
+        stale.update({change.path: change.old for change in await parse_changes(await changed)})
+        if self.first_tree and known - visible:
+            dropped = known.difference(visible, await tree_entries(git, self.first_tree))
+            await self._store.enter(git, dict.fromkeys(dropped, ABSENT))
+            return {name: entry for name, entry in stale.items() if name not in dropped}
+        return stale
+
+    async def _sort_out(self, stale: Mapping[str, Entry], exact: set[str]) -> tuple[dict[str, Entry], list[str]]:
+        """Returns the entries that are known without reading, and the files that git must read."""
+        entries, to_read, optional = {}, [], []
+        is_real = lru_cache(maxsize=None)(lambda folder: resolve(self._folder, folder) == folder)
+        async for name, old in paced(stale.items()):
+            path = os.path.join(self._folder, os.path.normpath(name))
+            found = file_status(path) if is_real(os.path.dirname(path)) else None
+            if not found:
+                if name not in self.listing.sparse and name not in self.sparse:
+                    entries[name] = ABSENT
+            elif stat.S_ISLNK(found.st_mode):
+                to_read.append(name)
+            elif not os.access(path, os.R_OK):
+                continue  # it stays as it was last seen
+            elif name not in exact and old.is_stand_in and old == self._store.stand_in(found):
+                continue
+            elif name in exact or self.stores_all:
+                to_read.append(name)
+            else:
+                optional.append((found.st_size, name, found))
+        budget = MAX_STORED_BYTES
+        async for size, name, found in paced(sorted(optional)):
+            is_ordinary = name in self.listing.tracked and name not in self._filtered
+            budget -= 0 if is_ordinary else max(size, 16_384)
+            if size > MAX_STORED_FILE_BYTES or (budget < 0 and not is_ordinary):
+                entries[name] = self.stand_ins[name] = self._store.stand_in(found)
+            else:
+                to_read.append(name)
+        # Git would leave a stand-in as it is, taking it for a submodule.
+        entries.update({name: ABSENT for name in to_read if stale[name].is_stand_in})
+        return entries, to_read
+
+
+def copy_index(checkout: str, target: str, git_folder: str) -> bool:
+    """Copy a checkout's index, if it has one. The other half of a split index goes to the git folder."""
+    import shutil
+
+    for folder in git_folders(checkout)[:1]:
+        with suppress(FileNotFoundError):
+            shutil.copy2(os.path.join(folder, "index"), target)
+            for name in list_folder(folder):
+                if name.startswith("sharedindex."):
+                    shutil.copy2(os.path.join(folder, name), git_folder)
+            return True
+    return False
+
+
+def parent_names(name: str) -> list[str]:
+    """For "a/b/c": "a" and "a/b"."""
+    return [name[: slash.start()] for slash in re.finditer("/", name)]
+
+
+async def store_files(store: Store, folder: str, names: Iterable[str]) -> dict[str, Entry]:
+    """Read some files into the store. Those that are missing are left out of the result."""
+    with store.scratch() as index:
+        git = store.git(folder, index)
+        present = [name async for name in paced(names) if file_status(os.path.join(folder, name))]
+        await git("update-index", "--add", "-z", "--stdin", stdin=join_names(present))
+        return await parse_entries(await git("ls-files", "--stage", "-z"))
+
+
+# ==== Landing =========================================================================================================
+# Changes reach a folder all or nothing. Each file goes from one version to the next in a single rename, and deletions
+# come last where they can. So a kill loses nothing, and the landing can be run again. Any other failure is undone.
+
+
+class Clash(Error):
+    """These files stop a landing."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(f"the work clashes in {', '.join(names[:10])}")
+        self.names = list(names)
+
+
+class Landing:
+    def __init__(self, store: Store, root: str) -> None:
+        self._store = store
+        self._root = root
+        self._signatures: dict[str, list[int]] = {}  # of each file, from before it was read
+
+    async def plan(self, steps: Sequence[Step]) -> Step:
+        """Merge the steps with what the folder holds now. Returns that, and the result."""
+        touched = [change for step in steps for change in await self._store.changes(*step)]
+        await self._note_signatures(touched)
+        with self._store.scratch() as index:
+            exact = (change.path for change in touched if not change.old.is_stand_in)
+            today = await Scanner(self._store, self._root, index).take(exact)
+        merged, conflicts = await self._store.combine_all(today, steps)
+        if conflicts:
+            raise Clash(conflicts)
+        return today, merged
+
+    async def carry_out(self, tree: str, changes: Sequence[Change]) -> None:
+        """Make these changes, whose new files are in the tree."""
+        if not changes:
+            return
+        await self._note_signatures(changes)
+        leaving = {fold(os.path.join(self._root, change.path)) for change in changes if change.new == ABSENT}
+        blocked = [change.path async for change in paced(changes) if self._is_blocked(change, leaving)]
+        if blocked:
+            raise Clash(blocked)
+        with self._store.scratch() as staging:
+            arriving = [change.path for change in changes if change.new != ABSENT]
+            await self._store.write_out(tree, arriving, os.path.join(staging, "new"))
+            await self._swap_all(await self._in_order(changes), staging)
+
+    async def _note_signatures(self, changes: Iterable[Change]) -> None:
+        async for change in paced(changes):
+            if change.path not in self._signatures:
+                self._signatures[change.path] = self._signature(change.path)
+
+    def _signature(self, name: str) -> list[int]:
+        path = os.path.join(self._root, name)
+        return signature(path) if file_status(path) else []
+
+    def _is_blocked(self, change: Change, leaving: set[str]) -> bool:
+        """An ignored or unreadable file is in no snapshot, so it could be overwritten unnoticed."""
+        path = os.path.join(self._root, change.path)
+        if change.new.is_stand_in:  # its content was never stored
+            return True
+        if change.old != ABSENT:
+            return os.path.isfile(path) and not os.access(path, os.R_OK)
+        occupants = [path] if file_status(path) else list(files_under(path))
+        occupants += filter(file_status, (os.path.join(self._root, name) for name in parent_names(change.path)))
+        return not leaving.issuperset(map(fold, occupants))
+
+    @staticmethod
+    async def _in_order(changes: Sequence[Change]) -> list[Change]:
+        arrivals = [change for change in changes if change.new != ABSENT]
+        arriving = {fold(change.path) for change in arrivals}
+        needed = arriving | {parent async for name in paced(arriving) for parent in parent_names(name)}
+        in_the_way, other_deletions = [], []
+        async for change in paced(each for each in changes if each.new == ABSENT):
+            name = fold(change.path)
+            if name in needed or not arriving.isdisjoint(parent_names(name)):
+                in_the_way.append(change)
+            else:
+                other_deletions.append(change)
+        return [*in_the_way, *arrivals, *other_deletions]
+
+    async def _swap_all(self, changes: Sequence[Change], staging: str) -> None:
+        done: list[tuple[str, str]] = []  # each name, with the backup of what it held
+        try:
+            async for change in paced(changes):
+                target, backup = os.path.join(self._root, change.path), ""
+                source = "" if change.new == ABSENT else os.path.join(staging, "new", change.path)
+                now = self._signature(change.path)
+                if now != self._signatures[change.path] and (now or change.old != ABSENT):
+                    raise Clash([change.path])  # the user has just saved it
+                if now:
+                    backup = os.path.join(staging, str(len(done)))
+                    link_or_copy(target, backup)
+                    _keep_permissions(target, source)
+                self._put(source, change.path)
+                done.append((change.path, backup))
+        except BaseException:
+            for name, backup in reversed(done):
+                self._put(backup, name)
+            raise
+
+    def _put(self, source: str, name: str) -> None:
+        """Move a file into place; with no source, delete what is there."""
+        target = os.path.join(self._root, name)
+        if source:
+            if os.path.isdir(target) and not os.path.islink(target):
+                for folder, _, _ in os.walk(target, topdown=False):  # only empty folders are left there
+                    os.rmdir(folder)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            move_file(source, target)
+            return
+        remove_file(target)
+        with suppress(OSError):  # as git does, remove the folders that this leaves empty
+            for parent in reversed(parent_names(name)):
+                os.rmdir(os.path.join(self._root, parent))
+
+
+def _keep_permissions(old_path: str, new_path: str) -> None:
+    """Git knows only the x bit, so a private file would become readable."""
+    if new_path and not os.path.islink(new_path) and not os.path.islink(old_path):
+        old, new = os.stat(old_path).st_mode, os.stat(new_path).st_mode
+        may_run = new & 0o111 & old >> 2  # only those who may read it
+        os.chmod(new_path, stat.S_IMODE(old & ~0o111 | may_run))
+
+
+@asynccontextmanager
+async def turn_at(checkout: str) -> AsyncIterator[None]:
+    """Landings in one checkout take turns, across all servers."""
+    descriptor = open_private(os.path.join(machine_folder(), f"landing-{digest(checkout)[:16]}.lock"), os.O_RDWR)
     try:
         while not try_lock(descriptor):
             await sleep(POLL_S / 10)
-        return await work()
+        yield
     finally:
         os.close(descriptor)
 
 
-def trash_folder() -> str:
-    """Deleting a large tree takes seconds, and nobody need wait for that."""
-    return config_path("worktrees", ".trash")
+# ==== Private repositories ============================================================================================
+# In a copy, each of the user's repositories has a counterpart with the same history, branches, index and config. Its
+# stash, refs and new objects are its own, and its only hooks are ours.
+
+# Notes what the files with uncommitted work hold whenever git acts, and whether git has just rewritten files.
+TRAIL_HOOK = r"""#!/bin/sh
+cat >/dev/null
+root=${0%/.git/hooks/*}
+case ${0##*/}/$1 in post-checkout/* | post-index-change/1) event=moved ;; */prepared) exit ;; *) event=seen ;; esac
+[ -e "$root/.git/refs/stash" ] && event=moved
+export GIT_WORK_TREE="$root" GIT_DIR="$root/.git/subagent-mcp" GIT_INDEX_FILE="$root/.git/subagent-mcp/index"
+git="git -c core.hooksPath=/dev/null -c core.fsmonitor=false"
+cd "$root" && $git update-index --add --remove --replace -z --stdin <"$GIT_DIR/watched" 2>/dev/null
+echo "$event $($git write-tree)" >>"$GIT_DIR/trail"
+"""
+PUSH_HOOK = r"""#!/bin/sh
+ours=${0%/hooks/*}/subagent-mcp
+updates=$(cat)
+carried=$(
+  { printf '%s\n' "$updates" | cut -d ' ' -f 2 | grep -v '^0*$'; cat "$ours/known"; } |
+    git log --stdin --ignore-missing --not --remotes --root -c --no-renames --format= --name-only -z | tr '\0' '\n' |
+    awk 'NR == FNR { private[$0]; next } { for (p = $0; p; sub("/?[^/]*$", "", p)) if (p in private) print }' \
+      "$ours/uncommitted" - | sort -u | head -n 20
+)
+if [ -n "$carried" ]; then
+  printf '%s\n' "subagent-mcp: not pushed. These files hold work that the user has not committed:" "$carried" \
+    "Commit only your other files, or leave the push to the user." >&2
+  exit 1
+fi
+[ -x "$ours/pre-push" ] || exit 0
+printf '%s\n' "$updates" | "$ours/pre-push" "$@"
+"""
+# These come last, in a file of their own, so that a program such as husky cannot override them.
+PRIVATE_SETTINGS = """\
+[core]
+bare = false
+logAllRefUpdates = true
+fsmonitor = false
+editor = true
+hooksPath = {hooks}
+[commit]
+gpgSign = false
+[tag]
+gpgSign = false
+[gc]
+auto = 0
+[maintenance]
+auto = false
+"""
+UNSHARED_SETTINGS = r"core\.(worktree|bare|repositoryformatversion)|extensions\.(?!partialclone).*|include(if)?\..*"
 
 
-async def empty_trash() -> None:
-    for folder, _, _ in os.walk(trash_folder(), topdown=False):
-        await breathe()
-        remove_folder(folder)
+class PrivateRepository:
+    def __init__(self, theirs: str, folder: str, pins: str) -> None:
+        self.theirs = os.path.normpath(theirs)  # the user's checkout
+        self.folder = os.path.normpath(folder)
+        self.objects = os.path.join(pins, "objects")  # the user's, as they were at the launch
 
+    def path(self, *names: str) -> str:
+        return os.path.join(self.folder, ".git", *names)
 
-def writes_list(worktree_path: str) -> str:
-    """The file that names all that the gate let agents write in a worktree. It is kept with the owner's record."""
-    return state_path("agents", os.path.basename(os.path.dirname(worktree_path)), "written")
-
-
-class Stranded(Error):
-    """The checkout that a worktree belongs to is no longer where it was."""
-
-
-class Worktree:
-    """An agent's own checkout. Its facts live in the agent's record:
-
-    state       "open" on disk; "kept" as a patch alone; "merged", "discarded", or "removed" with no work in it
-    base        the user's tree when it was made, which was in the run `made_in_run`
-    contains    by agent, in order: the steps of its dependencies, which lead from `base` to `start`
-    tree        as last captured; `files`, `lines` and `repositories` describe the way there from `base`
-    ignored     files that the agent wrote and git ignores: they are in no diff, but they outlive the worktree
-    conflicts   the files that stopped the last merge
-    redo        after that, until the agent has answered: those files, and the patch that holds its work on them
-    """
-
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self.facts = record.worktree
-        self.origin = record.project
-        self.path = os.path.join(os.path.realpath(config_path("worktrees")), record.id, os.path.basename(self.origin))
+    def own_path(self, *names: str) -> str:
+        return self.path(NAME, *names)
 
     @property
-    def is_open(self) -> bool:
-        return self.facts.get("state") == "open"
+    def git(self) -> Git:
+        return repository_git(self.folder)
+
+    @property
+    def first_commit(self) -> str:
+        """Where HEAD was when the agent came; empty in a repository that had no commit."""
+        return to_text(read_bytes(self.own_path("start")))
+
+    async def create(self, commit: str = "") -> None:
+        """Like the user's repository as it is now or, given a commit, with HEAD detached there and an empty index."""
+        ask = repository_git(self.theirs)
+        settings = Task(ask("config", "--list", "-z", "--show-scope", "--show-origin"))
+        refs = Task(ask("for-each-ref", "--format=%(objectname) %(refname) %(symref)"))
+        head = Task(ask.attempt("rev-parse", "--quiet", "--verify", "HEAD"))
+        branch = Task(ask.attempt("symbolic-ref", "--quiet", "HEAD"))
+        uncommitted = Task(self._uncommitted(is_wanted=not commit))
+        make_raw_git_folder(self.own_path(), object_format(self.theirs))
+        self._write_settings(split_names(await settings))
+        self._copy_files()
+        start = commit or to_text((await head).stdout).strip()
+        self._write_refs(await refs, start)
+        on_branch = b"" if commit else (await branch).stdout
+        write_file(self.path("HEAD"), b"ref: " + on_branch if on_branch else f"{start}\n".encode())
+        write_file(self.own_path("start"), start.encode())
+        if not commit and copy_index(self.theirs, self.path("index"), self.path()):
+            link_or_copy(self.path("index"), self.own_path("staged"))
+        await self._borrow_objects()
+        write_file(self.own_path("uncommitted"), os.fsencode("\n".join(["/", *await uncommitted, ""])))
+
+    def _write_settings(self, fields: Sequence[str]) -> None:
+        """The repository's own settings, and those that the user's config includes, as that may depend on its path."""
+        lines, main_files, their_hooks = [], dict[str, str](), os.path.join(git_folders(self.theirs)[-1], "hooks")
+        for scope, source, setting in zip(fields[::3], fields[1::3], fields[2::3]):
+            key, has_value, value = setting.partition("\n")
+            is_included = main_files.setdefault(scope, source) != source
+            if key == "core.hookspath" and scope != "command":
+                their_hooks = os.path.join(self.theirs, os.path.expanduser(value))
+            if (is_included or scope in ("local", "worktree")) and not re.fullmatch(UNSHARED_SETTINGS, key):
+                section, _, rest = key.partition(".")
+                subsection, dot, name = rest.rpartition(".")
+                lines.append(f"[{section} {git_quoted(subsection)}]" if dot else f"[{section}]")
+                lines.append(f"{name} = {git_quoted(value)}" if has_value else name)
+        make_git_folder(
+            self.path(), object_format(self.theirs), "\n".join([*lines, "[include]\npath = hooks/config\n"])
+        )
+        hooks = git_quoted(self.path("hooks").replace(os.sep, "/"))
+        write_file(self.path("hooks", "config"), os.fsencode(PRIVATE_SETTINGS.format(hooks=hooks)))
+        write_file(self.path("hooks", "pre-push"), PUSH_HOOK.encode(), mode=0o700)
+        self._chain_push_hook(os.path.join(their_hooks, "pre-push"))
+
+    def _chain_push_hook(self, their_hook: str) -> None:
+        """The user's own hook must still guard a push, and Git LFS uploads in it."""
+        import shlex
+
+        if not os.access(their_hook, os.X_OK):
+            return
+        script = read_bytes(their_hook)
+        if not is_within(their_hook, git_folders(self.theirs)[-1]):  # it may need the files beside it
+            counterpart = os.path.join(self.folder, shown_path(their_hook, self.theirs))
+            script = os.fsencode(f'#!/bin/sh\nexec {shlex.quote(counterpart)} "$@"\n')
+        write_file(self.own_path("pre-push"), script, mode=0o700)
+
+    def _copy_files(self) -> None:
+        for folder in reversed(git_folders(self.theirs)):
+            names = ("shallow", "info/exclude", "info/attributes", "info/sparse-checkout")
+            paths = [*(os.path.join(folder, name) for name in names), *files_under(os.path.join(folder, "git-crypt"))]
+            for path in filter(os.path.isfile, paths):
+                write_file(self.path(shown_path(path, folder)), read_bytes(path))
+
+    def _write_refs(self, listing: str, start: str) -> None:
+        packed, known = [], {start} - {""}
+        for line in listing.split("\n") if listing else ():
+            object_id, name, target = line.split(" ")
+            if target:
+                write_file(self.path(name), os.fsencode(f"ref: {target}\n"))
+            elif not re.match(r"refs/(stash$|bisect/|worktree/|rewritten/)", name):
+                packed.append(f"{object_id} {name}\n")
+                known.add(object_id)
+        write_file(self.path("packed-refs"), os.fsencode("".join(packed)))
+        write_file(self.own_path("known"), "".join(f"^{object_id}\n" for object_id in known).encode())
+
+    async def _borrow_objects(self) -> None:
+        """Hard links keep the user's objects through a `git gc` or a new clone. Across file systems there are none."""
+        theirs = objects_folder(self.theirs)
+        lenders = [self.objects]
+        for line in os.fsdecode(read_bytes(os.path.join(theirs, "info", "alternates"))).splitlines():
+            lenders.append(os.path.normpath(os.path.join(theirs, line)))
+        write_file(self.path("objects", "info", "alternates"), os.fsencode("\n".join(map(git_quoted, lenders)) + "\n"))
+        try:
+            for name in ("lfs/objects", "objects"):
+                source, target = (os.path.join(os.path.dirname(folder), name) for folder in (theirs, self.objects))
+                await link_objects(source, target)
+        except OSError:
+            throw_away(self.objects)
+            write_file(os.path.join(self.objects, "info", "alternates"), os.fsencode(git_quoted(theirs) + "\n"))
+
+    async def check_out(self) -> dict[str, str]:
+        """Fill the folder from HEAD, as the user's own git would. Returns the commit of each submodule."""
+        is_sparse = (await repository_git(self.theirs).attempt("config", "--file", self.path("config"), SPARSE)).stdout
+        sparse = f"{SPARSE}={to_text(is_sparse).strip() or 'false'}"
+        await Git(self.folder, sparse, "lfs.skipDownloadErrors=true")("read-tree", "--reset", "-u", "HEAD")
+        entries = await parse_entries(await self.git("ls-files", "--stage", "-z"))
+        return {name: entry.id for name, entry in entries.items() if entry.mode == GITLINK_MODE}
+
+    async def _uncommitted(self, *, is_wanted: bool) -> list[str]:
+        """The files that hold the user's uncommitted work."""
+        if not is_wanted:
+            return []
+        git = repository_git(self.theirs)
+        words = ("status", "--porcelain", "-z", "--untracked-files=all", "--no-renames", "--ignore-submodules=all")
+        outcome = await git.attempt(*words)
+        if outcome.status:  # a filter is broken, so any file may differ
+            return split_names(await git("ls-files", "-z", "--cached", "--others", "--exclude-standard"))
+        return [row[3:].rstrip("/") for row in split_names(outcome.stdout)]
+
+    def guard(self, ignored: Iterable[str], watched: Sequence[str]) -> None:
+        """No push may carry the user's ignored files either, and the trail follows the watched ones."""
+        append_file(self.own_path("uncommitted"), os.fsencode("\n".join([*ignored, ""])))
+        write_file(self.own_path("watched"), join_names(watched))
+        for name in ("post-index-change", "post-checkout", "reference-transaction") if watched else ():
+            write_file(self.path("hooks", name), TRAIL_HOOK.encode(), mode=0o700)
+
+    async def stray_commits(self) -> list[str]:
+        """The branches, tags and stash that hold commits which are neither the user's, nor pushed, nor under HEAD."""
+        known = read_bytes(self.own_path("known"))
+        words = ("--stdin", "--ignore-missing", "--format=%S", "--source", "--all", "--not", "HEAD", "--remotes")
+        outcome = await self.git.attempt("log", *words, stdin=known)
+        return sorted({name.split("/", 2)[-1] for name in to_text(outcome.stdout).split()})
+
+
+SPARSE = "core.sparseCheckout"
+
+
+async def link_objects(source: str, target: str) -> None:
+    make_folder(target)
+    for folder, _, names in os.walk(source):
+        inside = shown_path(folder, source)
+        if names and inside.split(os.sep)[0] != "info":
+            made = make_folder(os.path.join(target, inside))
+            async for name in paced(names):
+                if not name.startswith("tmp_"):
+                    os.link(f"{folder}/{name}", f"{made}/{name}")
+
+
+# ==== What the agent changed ==========================================================================================
+# A file can differ from the start because the agent edited it, or because git moved the copy off the user's work: by a
+# checkout, a stash, a reset or a clean. Only the first is work. So for each such file we find the version that the
+# agent's edits were made to. In doubt that is git's version, since then the user's changes are kept or conflict.
+
+
+class Deeds(NamedTuple):
+    """The files that the gate let an agent name, as against what its programs did."""
+
+    written: Container[str]
+    removed: Container[str]
+    created: Container[str]  # they did not exist at the time
+
+
+def deeds_path(root: str, kind: str) -> str:
+    """Where these are listed for the copy that holds a folder."""
+    return state_path("agents", os.path.basename(copy_home(root)), kind)
+
+
+def note_deeds(root: str, effects: Sequence[Effect]) -> None:
+    written = [path for effect in effects if not effect.removed_trees for path in effect.writes]
+    removed = [path for effect in effects for path in effect.removes]
+    created = [path for path in written if not os.path.lexists(path)]
+    for kind, paths in zip(Deeds._fields, (written, removed, created)):
+        if paths:
+            append_file(deeds_path(root, kind), join_names(paths))
+
+
+class Sighting(NamedTuple):
+    """A version of a file that was seen while the agent worked."""
+
+    entry: Entry
+    is_after_a_move: bool = False
+
+
+def starting_version(
+    start: Entry, sightings: Iterable[Sighting], gits: Container[Entry], *, landed_on: Entry, is_by_hand: bool
+) -> Entry:
+    """Follow one file to the version that its last one was made from.
+
+    `gits` are the versions that git can put in the place of `start`, and `landed_on` is the one on the branch that
+    the agent switched to. `is_by_hand` says that the agent's own edit may have led to one of them.
+    """
+    origin = landed_on
+    made_from_start = {start}
+    for entry, is_after_a_move in sightings:
+        if entry in made_from_start:
+            origin = start  # it was never left, or a stash has brought it back
+        elif entry in gits:
+            if is_after_a_move or not is_by_hand:
+                origin = entry
+        elif origin == start:
+            made_from_start.add(entry)
+    return origin
+
+
+class Attribution:
+    """Finds the starting versions in one repository of a copy. Names here are relative to that repository."""
+
+    def __init__(self, store: Store, repository: PrivateRepository) -> None:
+        self._store = store
+        self._repository = repository
+
+    async def starting_versions(self, changes: Sequence[Change], deeds: Deeds, prefix: str) -> dict[str, Entry]:
+        """For the changes that were not made to the version at the start: the version that they were made to."""
+        repository, first, grounds = self._repository, self._repository.first_commit, self._grounds()
+        switched: set[str] = set()
+        for ground in set(grounds) - {first}:
+            listing = (await repository.git.attempt(*RAW_DIFF, first, ground)).stdout
+            switched.update(change.path for change in await parse_changes(os.fsdecode(listing)))
+        watched = set(split_names(read_bytes(repository.own_path("watched"))))
+        private = os.fsdecode(read_bytes(repository.own_path("uncommitted"))).split("\n")
+        movable = switched.union(watched, private)
+        doubtful = [change for change in changes if change.path in movable]
+        if not doubtful:
+            return {}
+        names = [change.path for change in doubtful]
+        sources = {commit: await self._as_git_writes(commit, names) for commit in {"", first, *grounds}}
+        trail, found = await self._trail(watched.intersection(names)), {}
+        async for name, start, end in paced(doubtful):
+            gits = {commit: source.get(name, ABSENT) for commit, source in sources.items()}
+            sightings = [*trail.get(name, ()), Sighting(end)]
+            path = prefix + name
+            is_removed = any(each in deeds.removed for each in (path, *parent_names(path)))
+            if path in deeds.created and not is_removed:  # `git clean` runs no hook
+                sightings.insert(-1, Sighting(ABSENT, is_after_a_move=True))
+            landed_on = await self._nearest([gits[each] for each in grounds], end) if name in switched else start
+            is_by_hand = is_removed or (end != ABSENT and path in deeds.written)
+            origin = starting_version(start, sightings, gits.values(), landed_on=landed_on, is_by_hand=is_by_hand)
+            if origin != start:
+                found[name] = origin
+        return found
+
+    def _grounds(self) -> list[str]:
+        """The commits, not of its own making, whose files the agent may have built on; the latest first.
+
+        There are several only after a reset, since git's log does not say whether that left the files alone.
+        """
+        first = self._repository.first_commit
+        grounds = [first]
+        grounds_of_own: dict[str, list[str]] = {}
+        for line in to_text(read_bytes(self._repository.path("logs", "HEAD"))).splitlines() if first else ():
+            head, _, action = line.partition("\t")
+            commit = head[len(first) + 1 :].partition(" ")[0]
+            if action.startswith("reset:"):
+                grounds = list(dict.fromkeys((*grounds_of_own.get(commit, [commit]), *grounds)))
+            elif action.startswith("checkout:"):  # this takes along what a reset left uncommitted
+                grounds = list(dict.fromkeys((*grounds_of_own.get(commit, [commit]), *grounds[1:])))
+            elif commit != first:
+                grounds_of_own.setdefault(commit, grounds)
+        return grounds
+
+    async def _nearest(self, versions: Sequence[Entry], end: Entry) -> Entry:
+        """The version that shares most lines with the last one."""
+        if end in versions or len(set(versions)) == 1:
+            return end if end in versions else versions[0]
+        lines = {}
+        for entry in {*versions, end}:
+            lines[entry] = set((await self._store.git().attempt("cat-file", "blob", entry.id)).stdout.splitlines())
+        return min(versions, key=lambda version: len(lines[version] ^ lines[end]))
+
+    async def _as_git_writes(self, commit: str, names: Sequence[str]) -> dict[str, Entry]:
+        """These files as a checkout would leave them: from a commit or, with none, from the index at the start."""
+        repository = self._repository
+        with self._store.scratch() as index, self._store.scratch() as folder:
+            # Filters are programs, so they come from the user's config, which an agent cannot have changed.
+            git_folder = (git_folders(repository.theirs) or [self._store.folder])[0]
+            place = {"GIT_DIR": git_folder, "GIT_OBJECT_DIRECTORY": repository.path("objects"), "GIT_INDEX_FILE": index}
+            git = Git(make_folder(folder), GIT_WORK_TREE=folder, GIT_ALLOW_PROTOCOL="none", **place)
+            if commit:
+                await git.attempt("read-tree", commit)
+            else:
+                with suppress(FileNotFoundError):
+                    link_or_copy(repository.own_path("staged"), index)
+            entries = await parse_entries(os.fsdecode((await git.attempt("ls-files", "--stage", "-z")).stdout))
+            entries = {name: entries[name] for name in names if name in entries}
+            await git.attempt("checkout-index", "-q", "-z", "--stdin", stdin=join_names(entries))
+            return entries | await store_files(self._store, folder, entries)
+
+    async def _trail(self, names: set[str]) -> dict[str, list[Sighting]]:
+        """What `TRAIL_HOOK` saw of these files."""
+        events = re.findall(r"(?m)^(moved|seen) (\w+)$", to_text(read_bytes(self._repository.own_path("trail"))))
+        git = Git(self._repository.folder, GIT_DIR=self._repository.own_path(), GIT_ALLOW_PROTOCOL="none")
+        trail: dict[str, list[Sighting]] = {name: [] for name in names}
+        for (event, tree), _ in itertools.groupby(events if names else ()):
+            entries = await tree_entries(git, tree)
+            for name in names:
+                trail[name].append(Sighting(entries.get(name, ABSENT), is_after_a_move=event == "moved"))
+        return trail
+
+
+# ==== Dependencies ====================================================================================================
+# A copy also needs what git ignores, and what lies around the checkout. A large folder is overlaid where the system
+# has mounts, and copied elsewhere, so no write reaches the user's. Each path that leads back to the checkout is then
+# bent towards the copy, since code that runs in a copy must be the copy's code.
+
+DEPENDENCY_FOLDERS = word_list("""
+    node_modules vendor bower_components jspm_packages .yarn .pnpm-store .bundle Pods Carthage deps __pypackages__
+    .pixi .direnv .terraform .dart_tool elm-stuff third_party
+""")
+# Output and caches, which a build makes again; and folders of other checkouts.
+NOT_NEEDED = (
+    r"_?build|dist|target|out|obj|te?mp|logs?|coverage|htmlcov|DerivedData|cmake-build-.*|bazel-.*|__pycache__"
+    r"|\.(next|nuxt|turbo|gradle|tox|nox|idea|coverage|DS_Store|subagent-mcp|.*cache)|.*worktrees?"
+    r"|.*\.(py[co]|o|obj|class|log|pid|sock|sw[op]|tsbuildinfo)"
+)
+INSTRUCTIONS_IN_CLI_FOLDERS = ("CLAUDE.md", "rules", "skills", "agents", "commands")
+# Where installers write down the path of an environment, or of a project that they installed as editable.
+EDITABLE_RECORDS = ("*.pth", "*.egg-link", "__editable__*.py", "_*_editable*.py", "*.dist-info/direct_url.json")
+PATH_RECORDS = ("pyvenv.cfg", "bin/*", "Scripts/*", ".bin/*", ".modules.yaml", ".pnpm-workspace-state*.json")
+# The files in which a project says where code comes from.
+MANIFESTS = word_list("""
+    package.json tsconfig*.json go.mod go.work Cargo.toml pyproject.toml setup.cfg pytest.ini conftest.py Gemfile
+    Makefile *.sh
+""")
+# Python runs this at its start in a copy. It covers the environments that we cannot know of, such as Poetry's.
+PYTHON_HOOK = '''\
+"""Makes Python import the agent's copy of a project where an editable install names the user's checkout."""
+import os, sys
+
+CHECKOUT, COPY, HOME, LAYER, LAUNCHED = {settings!r}
+
+
+def inside(path, folder):
+    return (os.path.realpath(path) + os.sep).startswith(folder + os.sep)
+
+
+def moved(path):
+    if os.path.isabs(path) and inside(path, CHECKOUT) and not inside(path, HOME):
+        return COPY + os.path.realpath(path)[len(CHECKOUT) :]
+    return path
+
+
+class Redirect:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "pip._internal" and is_the_users:  # pip installs under the prefix, and uninstalls only there
+            sys.prefix = sys.exec_prefix = LAYER
+            sys.modules.pop("sysconfig", None)
+        for finder in sys.meta_path:
+            spec = finder is not Redirect and hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            if spec and spec.has_location and moved(spec.origin) != spec.origin:
+                import importlib.util
+
+                return importlib.util.spec_from_file_location(name, moved(spec.origin))
+            if spec and isinstance(spec.submodule_search_locations, list):
+                spec.submodule_search_locations[:] = map(moved, spec.submodule_search_locations)
+            if spec:
+                return spec
+
+
+is_the_users = not inside(sys.prefix, HOME) and os.path.getctime(os.path.dirname(sys.executable)) < LAUNCHED
+here, ours = os.path.dirname(__file__), sys.modules.pop(__name__)
+sys.path[:] = [moved(path) for path in sys.path if path != here]
+if is_the_users and os.path.isdir(LAYER):
+    import site
+
+    before, at = list(sys.path), min([sys.path.index(p) for p in sys.path if p.endswith("-packages")] or [0])
+    site.addsitepackages(None, [LAYER])
+    sys.path[:] = before[:at] + sys.path[len(before) :] + before[at:]
+sys.meta_path.insert(0, Redirect)
+try:
+    import sitecustomize  # the one that this hides
+except ImportError:
+    sys.modules[__name__] = ours
+'''
+
+
+def side_path(root: str, *names: str) -> str:
+    """Our own files for a copy, which lie beside it."""
+    return os.path.join(copy_home(root), f".{NAME}", *names)
+
+
+def is_environment(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in ("pyvenv.cfg", "conda-meta"))
+
+
+def matching_files(folder: str, patterns: Iterable[str]) -> Iterator[str]:
+    import glob
+
+    for pattern in patterns:
+        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
+
+
+def editable_records(environment: str) -> Iterator[str]:
+    folders = ("lib/*/site-packages", "Lib/site-packages")
+    return matching_files(environment, (f"{folder}/{name}" for folder in folders for name in EDITABLE_RECORDS))
+
+
+async def is_larger(folder: str, *, files: int, size: int) -> bool:
+    for path in files_under(folder):
+        await breathe()
+        files, size = files - 1, size - file_size(path)
+        if files < 0 or size < 0:
+            return True
+    return False
+
+
+async def copy_large(source: str, target: str) -> None:
+    """Copy a file or a folder in a process of its own, sharing blocks where the file system can."""
+    fallback = (
+        "import os, shutil, sys; (shutil.copytree if os.path.isdir(sys.argv[1]) else shutil.copy2)(*sys.argv[1:])"
+    )
+    cloning = ["cp", "-a", "--reflink=auto"] if LINUX else ["cp", "-Rpc"]
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    for command in ([] if WINDOWS else [cloning]) + [[sys.executable, "-I", "-c", fallback]]:
+        throw_away(target)
+        outcome = await run_program(Program([*command, source, target], home_folder(), plain_environment()))
+        if outcome.status == 0:
+            return
+    raise Error(f"cannot copy {source}: {last_lines(outcome.stderr, 200)}")
+
+
+async def copy_as_it_is(source: str, target: str) -> None:
+    import shutil
+
+    if file_size(source) > MAX_STORED_FILE_BYTES:
+        await copy_large(source, target)
+        return
+    await breathe()
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    shutil.copy2(source, target, follow_symlinks=False)
+
+
+class Surroundings:
+    """What every program that runs in a copy is given: its mounts and its variables."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.checkout = ""  # the user's
+        self.brought: list[str] = []  # the ignored files and folders that came from there
+        self.moves: dict[str, str] = {}  # the user's paths, and ours that take their places
+        self.mounts: list[Mount] = []
+        self.variables: dict[str, str] = {}
+        self.has_python = False
+        self._namespace: tuple[int, ...] | None = None
+        vars(self).update(load(side_path(root, "surroundings.json")) if copy_home(root) else {})
+        self.mounts = [Mount(*mount) for mount in self.mounts]
+
+    def save(self) -> None:
+        save(side_path(self.root, "surroundings.json"), without(vars(self), "_namespace"))
+
+    @property
+    def overlays(self) -> dict[str, str]:
+        """The folders that look empty from outside the mounts, and the user's folder behind each."""
+        return {mount.target: mount.source for mount in self.mounts if mount.layer}
+
+    def on_disk(self, path: str) -> str:
+        """Where a file that was written in the copy really is."""
+        for mount in self.mounts:
+            if mount.layer and is_within(path, mount.target):
+                return os.path.join(mount.layer, "upper", shown_path(path, mount.target))
+        return path
+
+    def moved(self, text: str) -> str:
+        """The text with our paths in place of the user's."""
+        if not self.moves:
+            return text
+        olds = "|".join(map(re.escape, sorted(self.moves, key=len, reverse=True)))
+        return re.sub(rf"(?:(?<![\w./~-])|(?<=://))(?:{olds})(?![\w.+@~-])", lambda old: self.moves[old[0]], text)
+
+    def environment(self, *, is_remote: bool) -> dict[str, str]:
+        """The variables that differ in the copy."""
+        ours = {} if is_remote else plain_environment()
+        changed = dict(self.variables)
+        for name, value in ours.items():
+            moved = self.moved(value)
+            is_the_projects = name.endswith("PATH") or os.path.exists(moved)
+            if moved != value and is_the_projects and not re.match(r"(SUBAGENT|CLAUDE|CODEX|GEMINI|XDG)_|TMP", name):
+                changed[name] = moved
+        additions = {"PYTHONPATH": side_path(self.root, "python")} if self.has_python else {}
+        for name, folder in additions.items():
+            changed[name] = os.pathsep.join(filter(None, (folder, (ours | changed).get(name))))
+        if self.has_python and not is_remote:
+            scripts = side_path(self.root, "environments", "layer", "Scripts" if WINDOWS else "bin")
+            changed["PATH"] = (ours | changed)["PATH"] + os.pathsep + scripts
+        return changed
+
+    def namespace(self) -> tuple[int, ...]:
+        """The mounts are made at their first use in a run. There are none where the system allows none."""
+        if self._namespace is None:
+            try:
+                self._namespace = make_namespace(self.mounts) if self.mounts else ()
+            except OSError as error:
+                if self.overlays:
+                    raise Error(f"the dependencies in {self.root} cannot be mounted: {explain_error(error)}") from None
+                self._namespace = ()
+        return self._namespace
+
+    def share(self, other: Surroundings) -> None:
+        """Two mounts of one overlay would not see each other's changes."""
+        if other.root == self.root and other._namespace:
+            self._namespace = tuple(map(os.dup, other._namespace))
+
+    def close(self) -> None:
+        for descriptor in self._namespace or ():
+            os.close(descriptor)
+        self._namespace = None
+
+    async def ready_check(self, command: str, *, is_remote: bool) -> tuple[str, tuple[int, ...]]:
+        """The command to run, and its namespace. Raises if it might test the user's code in place of the copy's."""
+        namespace = () if is_remote else self.namespace()
+        if not self.checkout or (namespace and any(mount.target == self.checkout for mount in self.mounts)):
+            return command, namespace
+        moved = self.moved(command)
+        is_one_word = all(re.fullmatch(r"[\w./:@+-]+", path) for path in self.moves.values())
+        if culprit := "the command" if moved != command and not is_one_word else await self._leads_back():
+            raise Error(
+                f"{culprit} leads to {self.checkout}, and without mounts that is the user's code, not the copy's"
+            )
+        return moved, namespace
+
+    async def _leads_back(self) -> str:
+        """A link, or a file that says where code comes from, that names the checkout by its full path."""
+        git = repository_git(self.root)
+        for name in split_names((await git.attempt("ls-files", "-z", "-c", "-o", "--exclude-standard")).stdout):
+            await breathe()
+            path = os.path.join(self.root, name)
+            if os.path.islink(path) and self.moved(os.readlink(path)) != os.readlink(path):
+                return name
+        patterns = (f":(glob)**/{name}" for name in MANIFESTS)
+        naming = await git.attempt("grep", "--untracked", "-lzF", "-e", self.checkout, "--", *patterns)
+        for name in split_names(naming.stdout):
+            text = to_text(read_bytes(os.path.join(self.root, name), 0, MB))
+            if self.moved(text) != text:
+                return name
+        return ""
+
+
+class Furnisher:
+    """Brings the dependencies into a new copy."""
+
+    def __init__(self, root: str, checkout: str, warn: Callable[[str], object]) -> None:
+        self.surroundings = Surroundings(root)
+        # A copy of a copy takes them from the user's checkout too, as an overlay cannot be seen from outside.
+        self._checkout = Surroundings(checkout).checkout or checkout
+        self._root = root
+        self._warn = warn
+        self._folders: dict[str, str] = {}  # the large ones: each target, and its source
+        self._optional: set[str] = set()  # the targets that may be data as well as dependencies
+        self.surroundings.checkout = self._checkout
+        self.surroundings.moves = {self._checkout: root}
+
+    async def furnish(self, repositories: Sequence[str], checks: Sequence[str], *, may_mount: bool) -> None:
+        self._find_environments(checks)
+        await self._link_neighbours()
+        for prefix in repositories:
+            await self._bring_ignored(prefix)
+        await self._bring_large_folders(repositories, may_mount=may_mount)
+        await self._name_things()
+        self.surroundings.save()
+
+    def add_python_hook(self) -> None:
+        layer = side_path(self._root, "environments", "layer")
+        settings = (self._checkout, self._root, copy_home(self._root), layer, time.time())
+        make_folder(os.path.dirname(layer))
+        write_file(side_path(self._root, "python", "sitecustomize.py"), PYTHON_HOOK.format(settings=settings).encode())
+        self.surroundings.has_python = True
+
+    def _find_environments(self, checks: Sequence[str]) -> None:
+        """Python environments outside the checkout: the active one, and any in sight that has the project installed."""
+        active = list(variables(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")).values())
+        named = re.findall(r"(/[^\s'\";&|]+)/bin/", " ".join(checks))
+        for folder in dict.fromkeys((*active, *named, *map(os.path.dirname, program_folders()))):
+            if not os.path.isabs(folder) or is_within(folder, self._checkout) or not is_environment(folder):
+                continue
+            texts = (to_text(read_bytes(path, 0, MB)) for path in editable_records(folder))
+            if folder in active or any(self._checkout in text for text in texts):
+                target = side_path(self._root, "environments", str(len(self._folders)), os.path.basename(folder))
+                self._folders[target] = os.path.realpath(folder)
+                self.surroundings.moves[folder] = self.surroundings.moves[os.path.realpath(folder)] = target
+
+    async def _link_neighbours(self) -> None:
+        """A project may depend on `../shared` or `../../shared`."""
+        theirs, ours = self._checkout, self._root
+        while ours != copy_home(self._root):
+            theirs, ours = os.path.dirname(theirs), os.path.dirname(ours)
+            names = list_folder(theirs) if os.access(theirs, os.R_OK) else []
+            async for name in paced(names if len(names) <= MAX_NEIGHBOURS else ()):
+                if not name.startswith("."):
+                    with suppress(OSError):  # the copy itself is there; and Windows may allow no links
+                        os.symlink(os.path.join(theirs, name), os.path.join(ours, name))
+
+    async def _bring_ignored(self, prefix: str) -> None:
+        folder = os.path.join(self._checkout, prefix)
+        patterns = read_text(os.path.join(folder, ".worktreeinclude"))
+        if patterns.strip():
+            path = side_path(self._root, "include")
+            write_file(path, to_bytes("\n".join(patterns.splitlines())))
+            for name in await self._ignored(folder, f"--exclude-from={path}"):
+                await self._bring(prefix + name, is_wanted=True)
+        for name in await self._ignored(folder, "--exclude-standard"):
+            last = os.path.basename(name)
+            if last in PROJECT_SETTINGS:
+                for inner in INSTRUCTIONS_IN_CLI_FOLDERS:
+                    await self._bring(f"{prefix}{name}/{inner}", is_wanted=False)
+            elif not any(re.fullmatch(NOT_NEEDED, step) for step in name.split("/")[-2:]):
+                await self._bring(prefix + name, is_wanted=False)
+
+    @staticmethod
+    async def _ignored(folder: str, rules: str) -> list[str]:
+        """The ignored files and folders, without what is inside those folders."""
+        if not git_folders(folder):
+            return []
+        listing = await repository_git(folder)("ls-files", "-z", "--others", "--ignored", "--directory", rules)
+        names = sorted(split_names(listing))
+        # Git also names a folder that merely holds nothing else, and then goes on to name its files.
+        found, last_folder = [], "\0"
+        for name, following in zip(names, [*names[1:], ""]):
+            is_mere_holder = name.endswith("/") and following.startswith(name) and f"{name}.gitignore" not in names
+            if not is_mere_holder and not name.startswith(last_folder):
+                found.append(name.rstrip("/"))
+                last_folder = name if name.endswith("/") else "\0"
+        return found
+
+    async def _bring(self, name: str, *, is_wanted: bool) -> None:
+        source, target = (os.path.join(top, os.path.normpath(name)) for top in (self._checkout, self._root))
+        is_taken = any(parent in self.surroundings.brought for parent in (name, *parent_names(name)))
+        is_reached_by_a_link = resolve(self._root, os.path.dirname(target)) != os.path.dirname(target)
+        if is_taken or is_reached_by_a_link or os.path.lexists(target) or not os.access(source, os.R_OK):
+            return
+        is_wanted |= os.path.basename(name) in DEPENDENCY_FOLDERS or is_environment(source)
+        if not os.path.isdir(source) or (os.path.islink(source) and not is_wanted):
+            if not is_wanted and (is_secret(source) or file_size(source) > MAX_STORED_FILE_BYTES):
+                return
+            await self._copy_file(source, target)
+        elif os.path.islink(source) or await is_larger(source, files=200, size=MAX_STORED_FILE_BYTES):
+            self._folders[target] = os.path.realpath(source)
+            self._optional.update(() if is_wanted else [target])
+            self.surroundings.moves[os.path.realpath(source)] = target
+        else:
+            await self._copy_small_folder(source, target, with_secrets=is_wanted)
+        self.surroundings.brought.append(name)
+
+    async def _copy_file(self, source: str, target: str) -> None:
+        if os.path.islink(source):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.symlink(self.surroundings.moved(os.readlink(source)), target)
+        elif file_status(source) and os.access(source, os.R_OK):
+            await copy_as_it_is(source, target)
+
+    async def _copy_small_folder(self, source: str, target: str, *, with_secrets: bool) -> None:
+        for folder, folders, files in os.walk(source):
+            os.makedirs(target + folder[len(source) :], exist_ok=True)
+            for path in (os.path.join(folder, name) for name in (*folders, *files)):
+                if with_secrets or not is_secret(path):
+                    await self._copy_file(path, target + path[len(source) :])
+        await self._relocate(source, target)
+
+    async def _bring_large_folders(self, repositories: Sequence[str], *, may_mount: bool) -> None:
+        surroundings = self.surroundings
+        covers = self._covers(repositories) if may_mount else []
+        for number, (target, source) in enumerate(self._folders.items() if may_mount else ()):
+            layer = side_path(self._root, "layers", str(number))
+            for folder in (target, os.path.join(layer, "upper"), os.path.join(layer, "work")):
+                os.makedirs(folder, exist_ok=True)
+            await self._relocate(source, os.path.join(layer, "upper"))
+            surroundings.mounts.append(Mount(source, target, layer))
+        surroundings.mounts += covers
+        with suppress(Error):
+            if surroundings.overlays and surroundings.namespace():
+                return
+        surroundings.mounts = covers
+        for target, source in self._folders.items():
+            if target in self._optional and await is_larger(source, files=20_000, size=256 * MB):
+                self._warn(f"{shown_path(source, self._checkout)} is too large to copy; see .worktreeinclude")
+                continue
+            await copy_large(source, target)
+            await self._relocate(source, target)
+            await self._bend_links(target)
+
+    def _covers(self, repositories: Sequence[str]) -> list[Mount]:
+        """The mounts that show our paths in place of the user's."""
+        needed = (config_path(), machine_folder(), claude_home(), codex_home(), os.environ.get("TMPDIR", os.sep))
+        if any(is_within(os.path.realpath(folder), self._checkout) for folder in needed):
+            return []
+        covers = []
+        for number, prefix in enumerate(repositories):  # objects that could not be linked are about to be hidden
+            pinned = side_path(self._root, "pins", str(number), "objects")
+            if os.path.exists(os.path.join(pinned, "info", "alternates")):
+                covers.append(Mount(objects_folder(os.path.join(self._checkout, prefix)), pinned))
+        outside = {source: target for target, source in self._folders.items() if not is_within(source, self._checkout)}
+        covers += [Mount(target, source) for source, target in outside.items()]
+        # In a user namespace root's files belong to nobody, and ssh would refuse to read these.
+        if LINUX and os.getuid() and os.path.isdir(SSH_SETTINGS):
+            for path in matching_files(SSH_SETTINGS, ["*"]):
+                with suppress(OSError):
+                    write_file(side_path(self._root, "ssh", os.path.basename(path)), read_bytes(path))
+            covers.append(Mount(make_folder(side_path(self._root, "ssh")), SSH_SETTINGS))
+        return [*covers, Mount(self._root, self._checkout)]
+
+    async def _relocate(self, source: str, target: str) -> None:
+        """Write anew each file in which an installer noted one of the user's paths."""
+        below = () if os.path.basename(source) == "node_modules" else ("*/pyvenv.cfg", "*/*/conda-meta/history")
+        tops = [
+            source,
+            *(path.rpartition("conda-meta")[0] or os.path.dirname(path) for path in matching_files(source, below)),
+        ]
+        async for path in paced(
+            path for top in tops for path in (*matching_files(top, PATH_RECORDS), *editable_records(top))
+        ):
+            if os.path.islink(path) or file_size(path) > MB or not os.access(path, os.R_OK):
+                continue
+            text = os.fsdecode(read_bytes(path))
+            if "\0" not in text and (moved := self.surroundings.moved(text)) != text:
+                moved = (
+                    with_working_shebang(moved) if text.startswith("#!") and not text.startswith(moved[:200]) else moved
+                )
+                mode = stat.S_IMODE(os.stat(path).st_mode)
+                write_file(os.path.join(target, shown_path(path, source)), os.fsencode(moved), mode=mode)
+
+    async def _bend_links(self, folder: str) -> None:
+        pending = [folder]
+        while pending:
+            await breathe()
+            with suppress(OSError), os.scandir(pending.pop()) as entries:
+                for entry in list(entries):
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif entry.is_symlink() and os.path.isabs(old := os.readlink(entry.path)):
+                        os.unlink(entry.path)
+                        os.symlink(self.surroundings.moved(old), entry.path)
+
+    async def _name_things(self) -> None:
+        """For tools that know a project by its path."""
+        name = re.sub(r"[^a-z0-9_-]", "", os.path.basename(self._root).lower()).lstrip("_-") or "project"
+        self.surroundings.variables["COMPOSE_PROJECT_NAME"] = f"{name}-{os.path.basename(copy_home(self._root))}"
+        if mise := find_program("mise", program_folders()):
+            asked = Program([mise, "trust", "--show"], self._checkout, plain_environment())
+            states = re.findall(r"(?m): (trusted|untrusted)$", to_text((await run_program(asked, timeout=10)).stdout))
+            if set(states) == {"trusted"}:
+                paths = filter(None, (os.environ.get(MISE_TRUST), copy_home(self._root)))
+                self.surroundings.variables[MISE_TRUST] = os.pathsep.join(paths)
+
+
+SSH_SETTINGS = "/etc/ssh/ssh_config.d"
+MISE_TRUST = "MISE_TRUSTED_CONFIG_PATHS"
+
+
+def with_working_shebang(script: str) -> str:
+    """The kernel cannot start an interpreter whose path is long or has a space, so then a shell does it."""
+    import shlex
+
+    first, _, rest = script.partition("\n")
+    python = re.fullmatch(r"#!(.*/python[\d.]*)", first)
+    if not python or (len(first) < 128 and " " not in first):
+        return script
+    return f"#!/bin/sh\n'''exec' {shlex.quote(python[1])} \"$0\" \"$@\"\n' '''\n{rest}"
+
+
+# ==== Changesets ======================================================================================================
+# An agent's work is a step from one tree to another. It is sealed in the agent's store, so it can be merged and undone
+# long after the files that it was made in have gone.
+
+Claimer = Callable[[list[str]], Awaitable[object]]  # takes these paths, or raises
+
+
+class Changeset:
+    """An agent's work, wherever it was done."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.work = record.work
+        self.checkout = record.project
+        self.store = Store(record.path("store"), self.checkout)
 
     @property
     def patch_path(self) -> str:
-        return self._record.path("diff.patch")
+        return self.record.path("diff.patch")
+
+    async def describe(self) -> None:
+        """Write the patch, note its size, and seal the work."""
+        work, store = self.work, self.store
+        whole = (work.base, work.tree)
+        lines = Task(store.changed_lines(whole))
+        await store.seal([whole, (work.start, work.tree), (work.base, work.start)])
+        await store.write_patch(whole, self.patch_path)
+        work.files = [change.path for change in await store.changes(*whole)] + work.repositories
+        work.lines = await lines
+
+    async def land(self, steps: Sequence[Step], claim: Claimer, *, is_merge: bool) -> list[str]:
+        """Make these steps in the user's working tree. Returns the files that changed."""
+        if not os.path.isdir(self.checkout):
+            other_way = f", or `git apply` {self.patch_path}" if file_size(self.patch_path) else ""
+            raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back{other_way}")
+        landing = Landing(self.store, self.checkout)
+        today, merged = await landing.plan(steps)
+        changes = await self.store.changes(today, merged)
+        await claim([os.path.join(self.checkout, change.path) for change in changes])
+        if is_merge:
+            if self.work.way_back:  # of a merge that was killed half way
+                today, _ = await self.store.combine(today, self.work.way_back)
+            await self.store.seal([(merged, today)])
+            self.work.way_back = [merged, today]
+            self.record.save()
+        await landing.carry_out(merged, changes)
+        return [change.path for change in changes]
+
+
+def unmerged_steps(record: Record) -> dict[str, Step]:
+    """The work of an agent and of its dependencies, in order, less what is merged already."""
+    steps: dict[str, Step] = {}
+    if record.work.state is WorkState.MERGED:
+        return steps
+    for agent_id, step in record.work.contains.items():
+        dependency = Record.load(agent_id)
+        if not dependency or step[0] not in dependency.merged_from:
+            steps[agent_id] = step
+    if record.awaits_merge:
+        steps[record.id] = (record.work.start, record.work.tree)
+    return steps
+
+
+def steps_to_replay(store: Store, records: Sequence[Record]) -> list[Step]:
+    """The fewest steps that hold the unmerged work of these agents, each piece once. The store gets their objects."""
+    replay: list[Step] = []
+    done: set[str] = set()
+    for record in records:
+        work, steps = record.work, unmerged_steps(record)
+        pending = {agent_id: step for agent_id, step in steps.items() if agent_id not in done}
+        # One step that holds all of a chain is quicker, and cannot clash over what a later link took back.
+        if pending and pending.keys() >= {*work.contains, *steps}:
+            pending = {record.id: (work.base, work.tree if record.awaits_merge else work.start)}
+        for agent_id, step in pending.items():
+            if (folder := state_path("agents", agent_id, "store")) != store.folder:
+                store.borrow_sealed(folder)
+            replay.append(step)
+        done.update(steps)
+    return replay
+
+
+# ==== Work that version 0.2 left ======================================================================================
+# It is in a real git worktree, or only in a patch. Its trees are in the user's repository, with filters applied.
+
+
+async def capture_git_worktree(copy: Changeset, path: str) -> None:
+    work, store = copy.work, copy.store
+    make_raw_git_folder(store.folder, object_format(copy.checkout))
+    place = {"GIT_DIR": work.git, "GIT_WORK_TREE": path, "GIT_INDEX_FILE": store.path("index")}
+    place["GIT_OBJECT_DIRECTORY"] = store.path("objects")
+    place["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = git_quoted(objects_folder(copy.checkout))
+    git = Git(path, "core.autocrlf=false", **place)
+    if (await git.attempt("read-tree", work.start)).status and work.files is not None:
+        return  # the checkout has moved or been cloned again, so the last patch must do
+    await git.attempt("read-tree", work.tree)  # unless git has collected it
+    await git("add", "--all")
+    await git("update-index", "--force-remove", "-z", "--stdin", stdin=read_bytes(copy.record.path("included")))
+    work.tree = await git("write-tree")
+    # An agent that left the snapshot commit, which held the user's uncommitted work, did not undo that work.
+    history = (await git("log", "--format=%T", "--max-count=1000", "HEAD")).split()
+    if work.start not in history:
+        theirs = set((await git("log", "--format=%T", "--max-count=10000", "main-worktree/HEAD", "--remotes")).split())
+        work.base = work.start = next((tree for tree in history if tree in theirs), work.start)
+    changes = await store.changes(work.base, work.tree)
+    work.repositories = [change.path for change in changes if change.new.mode == GITLINK_MODE]
+    await copy.describe()
+
+
+async def git_worktree_step(copy: Changeset) -> Step:
+    """The work as a step between files as they are on the user's disk."""
+    work, store = copy.work, copy.store
+    if (await store.git().attempt("rev-list", "--objects", "--quiet", work.base, work.tree)).status:
+        with store.scratch() as index:  # git has since collected what nothing referred to
+            today = await Scanner(store, copy.checkout, index).take(work.files or ())
+            git = store.git(index=index)
+            if (await git.attempt("apply", "--cached", "--whitespace=nowarn", copy.patch_path)).status:
+                raise Clash(work.files or ())
+            return today, await git("write-tree", "--missing-ok")
+    steps = steps_to_replay(store, [copy.record])
+    trees = [steps[0][0], (await store.combine_all(steps[0][0], steps))[0]]
+    paths = ((change, os.path.join(copy.checkout, change.path)) for change in await store.changes(*trees))
+    with_crlf = [change for change, path in paths if os.path.isfile(path) and b"\r\n" in read_bytes(path, 0, 65536)]
+    for change in with_crlf:  # `text=auto` may have taken the line endings out
+        blobs = [(await store.git().attempt("cat-file", "blob", side.id)).stdout for side in change[1:]]
+        for at, side in enumerate((change.old, change.new) if b"\r\n" not in blobs[0] else ()):
+            if side != ABSENT:
+                blob = await store.git()("hash-object", "-w", "--stdin", stdin=re.sub(rb"\r?\n", b"\r\n", blobs[at]))
+                trees[at] = await store.edited(trees[at], {change.path: Entry(side.mode, blob)})
+    return trees
+
+
+# ==== Copies ==========================================================================================================
+# An agent's copy is made from a snapshot of the user's checkout, and lasts until its work is merged or discarded.
+
+
+def copy_path(agent_id: str, checkout: str) -> str:
+    """The checkout's parent folder is kept in it, so that there is room for its neighbours."""
+    parent, name = os.path.split(checkout)
+    return os.path.join(os.path.realpath(config_path("worktrees")), agent_id, os.path.basename(parent), name)
+
+
+class Copy(Changeset):
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self.home = os.path.join(os.path.realpath(config_path("worktrees")), record.id)
+        self.path = copy_path(record.id, self.checkout)
+        if self.work.git:
+            self.path = os.path.join(self.home, os.path.basename(self.checkout))
+        self._lend()
 
     @property
-    def caveat(self) -> str:
-        names = ", ".join(abridged(self.facts.get("ignored", ()), 10))
-        return names and f"not merged, as git ignores them; see {self.path if self.is_open else self._keep}: {names}"
+    def is_open(self) -> bool:
+        return self.work.state is WorkState.OPEN
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the agent did that is in no diff."""
+        place = self.path if self.is_open else self._keep
+        texts = {
+            f"not merged, as git ignores them; see {place}": self.work.ignored,
+            f"not merged, as these commits were not checked out at the end; see the repository in {place}": (
+                self.work.strays
+            ),
+            "not counted as changes, since git put them back or removed them": self.work.passed_over,
+        }
+        return [f"{text}: {', '.join(abridged(names, 10))}" for text, names in texts.items() if names]
 
     @property
     def _keep(self) -> str:
-        return self._record.path(f"ignored-{self.facts.get('made_in_run', 1)}")
+        return self.record.path(f"ignored-{self.work.made_in_run}")
 
-    def _counterpart(self, path: str) -> str:
-        return self.path + path[len(self.origin) :] if is_within(path, self.origin) else path
+    def _repository(self, prefix: str) -> PrivateRepository:
+        pins = side_path(self.path, "pins", str(self.work.nested.index(prefix)))
+        return PrivateRepository(os.path.join(self.checkout, prefix), os.path.join(self.path, prefix), pins)
 
-    def adopt(self, policy: Policy) -> Policy:
-        """The same policy, moved from the checkout to this worktree."""
-        moved = policy._replace(root=self.path, cwd=self._counterpart(policy.cwd), origin=policy.root)
-        write_paths = tuple(map(self._counterpart, policy.write_paths))
-        return moved._replace(write_paths=write_paths, submodules=self._submodules())
+    def _lend(self) -> None:
+        repositories = list(map(self._repository, self.work.nested))
+        theirs = [objects_folder(repository.theirs) for repository in repositories]
+        self.store.lenders = [objects_folder(self.checkout), *theirs, *(each.objects for each in repositories)]
 
-    def _submodules(self) -> tuple[str, ...]:
-        listed = re.findall(r"(?m)^\s*path\s*=\s*(.+?)\s*$", read_text(os.path.join(self.origin, ".gitmodules")))
-        return tuple(os.path.join(self.path, name) for name in listed)
-
-    def _of_user(self) -> Snapshot:
-        return Snapshot(self.origin, self._insist_on_origin(), self._record.path())
-
-    def _insist_on_origin(self) -> str:
-        """Returns the git folder of the user's checkout."""
-        if folders := git_folders(self.origin):
-            return folders[0]
-        other_way = f", or `git apply` {self.patch_path}" if file_size(self.patch_path) else ""
-        raise Stranded(f"the checkout {self.origin} has been moved or deleted; put it back{other_way}")
-
-    def _of_agent(self) -> Snapshot:
-        if not os.path.isdir(self.facts["git"]):
-            self._insist_on_origin()
+    def _scanner(self) -> Scanner:
         if not os.path.isdir(self.path):
             raise Failure("crashed", f"the worktree {self.path} is gone")
-        return Snapshot(self.path, self.facts["git"], self._record.path())
-
-    async def prepare(self, dependencies: Sequence[Record]) -> str:
-        """Get ready for a run. Returns what the agent must be told."""
-        if self.is_open and not self.facts.get("conflicts") and os.path.isdir(self.path):
-            return self._news()
-        await self.refresh()
-        has_work, was_open = self._record.has_unmerged_work, self.is_open
-        await self.remove("kept" if has_work else "removed")
-        self._record.warn(self.caveat if was_open else "")
-        with self._of_user() as user:
-            asked = Task(user.git.attempt("rev-parse", "HEAD", "HEAD^{tree}"))
-            base = await user.take()
-            steps = {} if has_work else unmerged_steps(dependencies)
-            start = await self._with_dependencies(user, base, steps)
-            tree, conflicts = await self._onto(user, base) if has_work else (start, [])
-            head, head_tree = (await asked).stdout.decode().split() if (await asked).status == 0 else ("", "")
-            for snapshot in dict.fromkeys((base, start)):  # as commits, so that the agent's `git diff` starts clean
-                head = head if snapshot == head_tree else await user.commit(snapshot, *filter(None, [head]))
-            await self._check_out(head, tree)
-            await self._copy_included(user.git)
-        notes = ["Your worktree has been remade from the project as it is today."] if self._record.session else []
-        if start != base:
-            notes.append(f"The work that yours depends on is committed here; `git diff {base[:12]} HEAD` shows it.")
-        redo = self._set_aside(conflicts) if conflicts else self.facts.get("redo", {}) if has_work else {}
-        remove_file(self.patch_path)
-        self.facts.clear()
-        self.facts.update(state="open", git=git_folders(self.path)[0], contains=steps, redo=redo)
-        self.facts.update(base=base, start=start, tree=tree, made_in_run=self._record.run)
-        self._record.save()
-        return " ".join(filter(None, (*notes, self._news())))
-
-    @staticmethod
-    async def _with_dependencies(user: Snapshot, tree: str, steps: Mapping[str, Step]) -> str:
-        for agent_id, step in steps.items():
-            tree, conflicts = await user.combine(tree, step)
-            if conflicts:
-                raise Failure("conflict", f"the work of {agent_id} clashes in {', '.join(conflicts[:10])}")
-        return tree
-
-    async def _onto(self, user: Snapshot, tree: str) -> tuple[str, list[str]]:
-        """The work merged into a tree, less the files that conflict; and those."""
-        facts, conflicts = self.facts, []
-        if (await user.git.attempt("rev-list", "--objects", "--quiet", facts["base"], facts["tree"])).status != 0:
-            patched = await user.replay(tree, self.patch_path)  # git has since collected what nothing referred to
-            return (patched, []) if patched else (tree, facts["files"])
-        steps = unmerged_steps([self._record])
-        # A dependency that was merged by itself must not be counted again, nor must what undid it be missed.
-        for step in steps.values() if len(steps) <= len(facts["contains"]) else [(facts["base"], facts["tree"])]:
-            tree, more = await user.combine(tree, step)
-            conflicts += more
-        return tree, conflicts
-
-    async def _check_out(self, head: str, tree: str) -> None:
-        make_folder(os.path.dirname(self.path))
-        add = partial(Git(self.origin), "worktree", "add", "--detach", "--no-checkout", self.path, head)
-        await exclusively(self.origin, add)
-        await Git(self.path, "core.autocrlf=false")("read-tree", "--reset", "-u", tree)
-        if self._submodules():
-            self._record.warn("submodule folders are empty in the worktree, and changes in them are not merged")
-
-    def _set_aside(self, conflicts: Sequence[str]) -> Json:
-        kept = self._record.path(f"diff-{self._record.run - 1}.patch")
-        replace_file(self.patch_path, kept)
-        return {"files": conflicts, "patch": kept}
-
-    def _news(self) -> str:
-        """What a conflict left to be redone. It is told at every run until one has answered."""
-        if not (redo := self.facts.get("redo")):
-            return ""
-        count = len(redo["files"])
-        self._record.warn(f"its work in {count} file(s) had to be redone; the old patch is {redo['patch']}")
-        parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(redo["patch"])))
-        wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in redo["files"])]
-        patch = clip("".join(wanted or parts), 60_000)
-        return f"Your changes to {', '.join(redo['files'])} conflicted and are not in it. Redo these:\n{patch}"
-
-    async def _copy_included(self, git: Git) -> None:
-        """Bring the ignored files that `.worktreeinclude` names, and list them, to keep them out of the diff."""
-        import shutil
-
-        patterns = read_text(os.path.join(self.origin, ".worktreeinclude"))
-        remove_file(self._record.path("included"))
-        if not patterns.strip():
-            return
-        write_file(self._record.path("include"), to_bytes("\n".join(patterns.splitlines())))
-        listing = await git("ls-files", "-z", "--others", "--ignored", "--exclude-from", self._record.path("include"))
-        names = [name for name in split_names(listing) if not name.endswith("/")]
-        for name in names:
-            await breathe()
-            target = os.path.join(self.path, name)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            shutil.copy2(os.path.join(self.origin, name), target, follow_symlinks=False)
-        write_file(self._record.path("included"), join_names(names))
-
-    async def _look(self, agent: Snapshot) -> str:
-        return await agent.take(self._included())
+        scanner = Scanner(self.store, self.path, self.store.path("index"))
+        scanner.repositories = self.work.nested
+        scanner.left_out = set(Surroundings(self.path).brought)
+        scanner.sparse = set(split_names(read_bytes(side_path(self.path, "sparse"))))
+        scanner.stores_all, scanner.first_tree = True, self.work.start
+        return scanner
 
     async def capture(self) -> None:
         """Record the agent's work as a tree and as a patch, whether or not it committed any itself."""
-        facts = self.facts
-        if facts.pop("is_being_checked", False):  # what is there now may be the user's, so it is not undone
-            self._record.warn("its server ended during the checks, so the diff may hold what they left")
-        agent = self._of_agent()
-        if "files" not in facts:
-            await agent.settle_original()
-        with agent:
-            tree = await self._look(agent)
-            await agent.write_patch(facts["base"], tree, self.patch_path)
-            lines = await agent.changed_lines(facts["base"], tree)
-            changes = await agent.changes(facts["base"], tree)
-            ignored = await self._ignored_work(agent, {change.path for change in changes})
-        facts.update(tree=tree, lines=lines, ignored=ignored)
-        facts["files"] = [change.path for change in changes] + agent.left_out
-        facts["repositories"] = [change.path for change in changes if change.is_repository] + agent.left_out
+        work = self.work
+        if work.is_being_checked:  # what is there now may be the user's, so it is not undone
+            work.is_being_checked = False
+            self.record.warn("its server ended during the checks, so the diff may hold what they left")
+        if work.git:
+            await capture_git_worktree(self, self.path)
+            work.ignored = await self._ignored_work() if os.path.exists(self.store.path("index")) else work.ignored
+            return
+        scanner = self._scanner()
+        seen = await scanner.take()
+        strays = [Task(self._repository(prefix).stray_commits()) for prefix in work.nested]
+        if (seen, scanner.listing.strangers) != (work.seen, work.repositories) or not file_size(self.patch_path):
+            await self._work_out(seen)
+            work.repositories = scanner.listing.strangers
+            await self.describe()
+            work.seen = seen
+        work.ignored = await self._ignored_work()
+        work.strays = [name for task in strays for name in await task]
 
-    def _written(self) -> set[str]:
-        """The files that are an agent's own work, and not just the output of a program that it ran."""
-        paths = {path for path in split_names(read_bytes(writes_list(self.path))) if is_within(path, self.path)}
-        paths = {path for path in paths - {self.path} if resolve(self.path, path) == path}  # git follows no link
+    async def _work_out(self, seen: str) -> None:
+        """Set `tree` to the start plus what the agent changed."""
+        work, store = self.work, self.store
+        await self._store_originals(await store.changes(work.start, seen))
+        changes, deeds, starts = await store.changes(work.start, seen), await self.deeds(), {}
+        remaining = changes
+        for prefix in sorted(work.nested, reverse=True):  # the innermost first
+            own = [each._replace(path=each.path[len(prefix) :]) for each in remaining if each.path.startswith(prefix)]
+            remaining = [change for change in remaining if not change.path.startswith(prefix)]
+            found = await Attribution(store, self._repository(prefix)).starting_versions(own, deeds, prefix)
+            starts.update({prefix + name: entry for name, entry in found.items()})
+        tree, work.tangled = await store.combine(work.start, (await store.edited(work.start, starts), seen))
+        tangled = set(work.tangled)
+        work.tree = await store.edited(tree, {each.path: each.new for each in changes if each.path in tangled})
+        work.passed_over = [change.path for change in changes if starts.get(change.path) == change.new]
 
-        def names(files: Iterable[str]) -> set[str]:
-            return {shown_path(file, self.path).replace(os.sep, "/") for file in files}
+    async def _store_originals(self, changes: Sequence[Change]) -> None:
+        """A true diff needs the content of each large file that the agent changed. The user may still have it."""
+        intact = []
+        for name, old, _ in changes:
+            found = file_status(os.path.join(self.checkout, name)) if old.is_stand_in else None
+            if found and self.store.stand_in(found) == old:
+                intact.append(name)
+        if intact:
+            originals = await store_files(self.store, self.checkout, intact)
+            self.work.base = await self.store.edited(self.work.base, originals)
+            self.work.start = await self.store.edited(self.work.start, originals)
 
-        in_folders = names(file for path in paths for file in files_under(path)) - set(self._included())
-        return names(filter(os.path.isfile, paths)) | in_folders
+    def _named(self, kind: str) -> set[str]:
+        paths = split_names(read_bytes(deeds_path(self.path, kind)))
+        return {shown_path(path, self.path).replace(os.sep, "/") for path in paths if is_within(path, self.path)}
 
-    def _included(self) -> list[str]:
-        return split_names(read_bytes(self._record.path("included")))
+    async def deeds(self) -> Deeds:
+        """The work of its dependencies is staged, so `git clean` cannot have removed that."""
+        handed_on = {change.path for change in await self.store.changes(self.work.base, self.work.start)}
+        return Deeds(self._named("written") | handed_on, self._named("removed") | handed_on, self._named("created"))
 
-    async def _ignored_work(self, agent: Snapshot, in_diff: set[str]) -> list[str]:
-        names = sorted(self._written() - in_diff)
-        if not names:
-            return []
-        outcome = await agent.git.attempt("check-ignore", "--stdin", "-z", stdin=join_names(names))
-        if outcome.status not in (0, 1):
-            raise Error(f"git check-ignore failed: {one_line(outcome.stderr, 400)}")
-        return split_names(outcome.stdout)
+    async def _ignored_work(self) -> list[str]:
+        """The files that the agent wrote itself, and that are in no snapshot."""
+        surroundings, names = Surroundings(self.path), set[str]()
+        for name in self._named("written") - {"."}:
+            path = surroundings.on_disk(os.path.join(self.path, name))
+            if os.path.realpath(path) != os.path.normpath(path):  # git follows no link
+                continue
+            if os.path.isfile(path):
+                names.add(name)
+            elif not any(is_within(each, name) or is_within(name, each) for each in surroundings.brought):
+                names.update(shown_path(file, self.path).replace(os.sep, "/") for file in files_under(path))
+        known = await self.store.git(index=self.store.path("index"))("ls-files", "-z") if names else ""
+        return sorted(names.difference(split_names(known)))
+
+    async def refresh(self) -> None:
+        """Capture again, if the copy is still there: its run may have been cut short, or it may have been edited."""
+        if self.is_open and os.path.isdir(self.path) and not self.work.is_read_only:
+            await self.capture()
 
     async def write_draft(self, path: str) -> None:
         """The patch of an agent that is still at work. Its record is another's to change."""
-        with self._of_agent() as agent:
-            await agent.write_patch(self.facts["base"], await self._look_patiently(agent), path)
+        self.work = Work.from_json(self.work.to_json())
+        await self._work_out(await self._scanner().take())
+        await self.store.write_patch((self.work.base, self.work.tree), path)
 
-    async def _look_patiently(self, agent: Snapshot) -> str:
-        for _ in range(4):
-            with suppress(Error):  # git gives up if a file goes while it looks
-                return await self._look(agent)
-        return await self._look(agent)
-
-    async def refresh(self) -> None:
-        """Capture again, if the tree is still there: it may have been interrupted, or edited by hand, since."""
-        if self.is_open and os.path.isdir(self.path):
-            await self.capture()
-
-    def problems(self, task: Json) -> list[str]:
-        """Why the captured diff may not be merged."""
-        found = [f"{name} is a git repository of its own" for name in self.facts["repositories"]]
-        for name in self.facts["files"]:
-            path = os.path.join(self.origin, name)
-            if is_secret(os.path.join(self.path, name)):
-                found.append(f"{name} may hold secrets")
-            elif any(path_matches(path, pattern, task["cwd"]) for pattern in task.get("forbidden_paths", ())):
-                found.append(f"{name} is in forbidden_paths")
-        if self.facts["lines"] > task.get("max_diff_lines", sys.maxsize):
-            found.insert(0, f"the diff has {self.facts['lines']} lines; max_diff_lines is {task['max_diff_lines']}")
-        return found[:10]
+    async def unapproved_secrets(self) -> list[str]:
+        """The secret files in the diff, less those that a grant or an approval named."""
+        secrets = [name async for name in paced(self.work.files or ()) if is_secret(os.path.join(self.path, name))]
+        return sorted(set(secrets) - self._named("written") - self._named("removed")) if secrets else []
 
     @asynccontextmanager
-    async def undoing_litter(self) -> AsyncIterator[list[str]]:
-        """Afterwards, put the tree back as it was captured. The list then names the agent's work that differed."""
-        facts, rewritten = self.facts, list[str]()
-        facts["is_being_checked"] = True
-        self._record.save()
+    async def protected_from_checks(self) -> AsyncIterator[list[str]]:
+        """Afterwards, put the files back as they were captured. The list then names the agent's work that differed."""
+        work, rewritten = self.work, list[str]()
+        work.is_being_checked = True
+        self.record.save()
         try:
             yield rewritten
         finally:
-            with self._of_agent() as agent:
-                if (littered := await self._look(agent)) != facts["tree"]:
-                    touched = {change.path for change in await agent.changes(facts["tree"], littered)}
-                    await agent.git("read-tree", "--reset", "-u", facts["tree"])
-                    work, written = await agent.changes(facts["base"], facts["tree"]), self._written()
-                    # A new file that the agent did not write is the report of a check that it ran itself.
-                    rewritten += sorted(touched & {c.path for c in work if c.letter != "A" or c.path in written})
-            del facts["is_being_checked"]
+            litter = await self.store.changes(await self._scanner().take(), work.seen)
+            await self._restore(litter)
+            written, touched = self._named("written"), {change.path for change in litter}
+            for name, old, _ in await self.store.changes(work.base, work.tree) if litter else ():
+                # A new file that the agent did not write is the report of a check that it ran itself.
+                if name in touched and (old != ABSENT or name in written):
+                    rewritten.append(name)
+            work.is_being_checked = False
 
-    async def merge(self, claim: Callable[[list[str]], Awaitable[object]]) -> tuple[list[str], list[str]]:
-        """Put the work in the user's working tree. Returns the files that changed, or else those that conflict."""
-        if nested := self.facts["repositories"]:
-            raise Error(f"{nested[0]} is a git repository of its own, which cannot be merged; see {self.path}")
-        with self._of_user() as user:
-            today = await user.take()
-            merged, conflicts = await self._onto(user, today)
-            if conflicts:
-                return [], conflicts
-            changes = await user.changes(today, merged)
-            await claim([os.path.join(self.origin, change.path) for change in changes])
-            staging = os.path.join(git_folders(self.origin)[0], f"{NAME}-merge-{self._record.id}")
-            remove_folder(staging)
-            try:
-                conflicts = await self._stage(user, merged, changes, os.path.join(staging, "new"))
-                if not conflicts:
-                    _swap_in(self.origin, changes, staging)
-            finally:
-                remove_folder(staging)
-            return ([], conflicts) if conflicts else ([change.path for change in changes], [])
+    async def _restore(self, changes: Sequence[Change]) -> None:
+        large = {change.path for change in changes if change.new.is_stand_in}
+        await Landing(self.store, self.path).carry_out(self.work.seen, [c for c in changes if c.path not in large])
+        await self._copy_unstored(large, known={})
 
-    async def _stage(self, user: Snapshot, merged: str, changes: list[Change], folder: str) -> list[str]:
-        """Write the new files aside. Returns those that may not be put in place after all."""
-        await user.write_out(merged, [change.path for change in changes if change.letter != "D"], folder)
-        edited_since = set(split_names(await user.git("diff", "--name-only", "--no-ext-diff", "-z")))
-        leaving = {fold(os.path.join(self.origin, change.path)) for change in changes if change.letter == "D"}
+    async def _copy_unstored(self, names: Iterable[str], known: Mapping[str, Entry]) -> None:
+        """Files with stand-ins come straight from the user, as they are now. The trees are made to agree."""
+        differing = {}
+        for name in names:
+            target = os.path.join(self.path, name)
+            remove_file(target)
+            with suppress(FileNotFoundError):
+                await copy_as_it_is(os.path.join(self.checkout, name), target)
+            found = file_status(target)
+            entry = self.store.stand_in(found) if found else ABSENT
+            if entry != known.get(name):
+                differing[name] = entry
+        await self.store.enter(self.store.git(self.path, self.store.path("index")), differing)
+        work = self.work
+        trees = (work.base, work.start, work.tree, work.seen)
+        work.base, work.start, work.tree, work.seen = [t and await self.store.edited(t, differing) for t in trees]
 
-        def is_in_the_way(change: Change) -> bool:
-            """An ignored file is in no snapshot, so it could be overwritten unnoticed."""
-            path = os.path.join(self.origin, change.path)
-            above = folders_down_to(os.path.dirname(path), self.origin)
-            occupants = [each for each in above if os.path.islink(each) or os.path.isfile(each)]
-            if os.path.isdir(path) and not os.path.islink(path):
-                occupants += files_under(path)
-            elif os.path.lexists(path):
-                occupants.append(path)
-            return change.letter == "A" and not leaving.issuperset(map(fold, occupants))
-
-        return [change.path for change in changes if change.path in edited_since or is_in_the_way(change)]
+    async def steps(self) -> list[Step]:
+        """What a merge must do."""
+        if self.work.git:
+            return [await git_worktree_step(self)]
+        return steps_to_replay(self.store, [self.record])
 
     def insist_on_vacancy(self) -> None:
         with Ledger().open() as claims:
             for claim in claims:
                 if claim.root == self.path:
-                    raise Error(f"{claim.label} is at work in the worktree of {self._record.label}; wait for it first")
+                    raise Error(f"{claim.label} is at work in the worktree of {self.record.label}; wait for it first")
 
-    def _keep_ignored_work(self) -> None:
+    def _keep_what_no_diff_holds(self) -> None:
         import shutil
 
-        for name in self.facts.get("ignored", ()):
-            if os.path.isfile(source := os.path.join(self.path, name)):
+        surroundings = Surroundings(self.path)
+        repositories = [prefix + ".git" for prefix in self.work.nested if self.work.strays]
+        for name in (*self.work.ignored, *repositories):
+            if os.path.exists(source := surroundings.on_disk(os.path.join(self.path, name))):
                 target = os.path.join(self._keep, name)
                 make_folder(os.path.dirname(target))
                 shutil.move(source, target)
+        for prefix in self.work.nested if self.work.strays else ():
+            theirs = git_quoted(objects_folder(os.path.join(self.checkout, prefix)))
+            write_file(os.path.join(self._keep, prefix, ".git", "objects", "info", "alternates"), os.fsencode(theirs))
 
-    async def remove(self, state: str) -> None:
-        self._keep_ignored_work()
-        self.facts["state"] = state
-        if state == "merged":
-            self._record.merged_from.append(self.facts["start"])
-        self._record.save()
-        if not os.path.lexists(os.path.dirname(self.path)):
+    async def remove(self, state: WorkState) -> None:
+        if os.path.isdir(self.path):
+            self._keep_what_no_diff_holds()
+        if state is WorkState.MERGED and self.work.state is not state:
+            self.record.merged_from.append(self.work.start)
+        self.work.state = state
+        self.record.save()
+        was_there = os.path.lexists(self.home)
+        throw_away(self.home)
+        self.store.shrink()
+        if self.work.git and was_there and git_folders(self.checkout):
+            await Git(self.checkout).attempt("worktree", "remove", "--force", "--force", self.path)
+
+
+class Terms(NamedTuple):
+    """What a task asks of its copy."""
+
+    base: str
+    checks: Sequence[str]
+    is_read_only: bool
+    is_remote: bool
+
+
+class CopyMaker(Copy):
+    """Gets a copy ready for a run."""
+
+    def __init__(self, record: Record, terms: Terms) -> None:
+        super().__init__(record)
+        self._terms = terms
+
+    async def prepare(self, dependencies: Sequence[Record]) -> str:
+        """Returns what the agent must be told."""
+        work, record = self.work, self.record
+        if self.is_open and not (work.conflicts or work.git) and os.path.isdir(self.path):
+            return self._news()
+        await self.refresh()
+        has_work, was_open = record.has_unmerged_work, self.is_open
+        own_steps = await self._steps_to_carry() if has_work else []
+        await self.remove(WorkState.KEPT if has_work else WorkState.REMOVED)
+        for caveat in self.caveats if was_open else ():
+            record.warn(caveat)
+        if not git_folders(self.checkout):
+            raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back")
+        earlier, self.work, self.path = work, Work(), copy_path(record.id, self.checkout)
+        commit = "" if has_work or record.merged_from else self._terms.base  # later work is redone on what the user has
+        await self._make(commit, [] if has_work else dependencies)
+        await self._carry_over(own_steps, earlier)
+        self.work.state, self.work.made_in_run, self.work.is_read_only = (
+            WorkState.OPEN,
+            record.run,
+            self._terms.is_read_only,
+        )
+        record.work = self.work
+        record.save()
+        remove_file(self.patch_path)
+        notes = ["Your worktree has been remade from the project as it is today."] if record.session else []
+        if self.work.start != self.work.base:
+            words = f"git diff {self.work.base[:12]} {self.work.start[:12]}"
+            notes.append(f"The work that yours depends on is here, staged; `{words}` shows it.")
+        return " ".join(filter(None, (*notes, self._news())))
+
+    async def _steps_to_carry(self) -> list[Step]:
+        try:
+            return await self.steps()
+        except Clash as clash:  # all that is left of it is a patch, which no longer applies
+            replace_file(self.patch_path, kept := self.record.path(f"diff-{self.record.run - 1}.patch"))
+            self.work.redo = {"files": clash.names, "patch": kept}
+            return []
+
+    async def _make(self, commit: str, dependencies: Sequence[Record]) -> None:
+        work = self.work
+        for kind in Deeds._fields:
+            remove_file(deeds_path(self.path, kind))
+        make_folder(self.path)
+        listing = await (self._fill_from_commit(commit) if commit else self._fill_from_checkout())
+        write_file(side_path(self.path, "sparse"), join_names(listing.sparse))
+        for name in listing.submodules:
+            with suppress(OSError):
+                os.makedirs(os.path.join(self.path, name))
+        await self._add_dependencies(dependencies)
+        furnisher = Furnisher(self.path, self.checkout, self.record.warn)
+        if any(name.endswith(".py") for name in itertools.chain(listing.tracked, listing.untracked)):
+            furnisher.add_python_hook()
+        watched = [Task(self._differing_from_head(prefix)) for prefix in work.nested]
+        try:
+            await furnisher.furnish(work.nested, self._terms.checks, may_mount=not self._terms.is_remote)
+        finally:
+            furnisher.surroundings.close()
+        for prefix, names in zip(work.nested, watched):
+            ignored = [name[len(prefix) :] for name in furnisher.surroundings.brought if name.startswith(prefix)]
+            self._repository(prefix).guard(ignored, await names)
+
+    async def _fill_from_checkout(self) -> Listing:
+        work, store = self.work, self.store
+        scanner = Scanner(store, self.checkout, store.path("index"))
+        work.base = await scanner.take()
+        listing = scanner.listing
+        work.nested = listing.repositories
+        if "" not in work.nested:
+            await repository_git(self.checkout)("ls-files", "--", ".git")  # this fails again, and says why
+        self._lend()
+        git = store.git(self.path, store.path("index"))
+        listing.sparse = {name for name in listing.sparse if not os.path.lexists(os.path.join(self.checkout, name))}
+        not_stored = listing.sparse.union(scanner.stand_ins)
+
+        async def write_files() -> None:
+            words, names = ["--all"], []
+            if not_stored:
+                words = ["-z", "--stdin"]
+                names = [name for name in split_names(await git("ls-files", "-z")) if name not in not_stored]
+            await git("checkout-index", "--index", "--force", *words, stdin=join_names(names))
+
+        await together(write_files(), *(self._repository(prefix).create() for prefix in work.nested))
+        await self._copy_unstored(scanner.stand_ins, known=scanner.stand_ins)
+        return listing
+
+    async def _fill_from_commit(self, commit: str) -> Listing:
+        pending = {"": commit}
+        while pending:
+            prefix, commit = pending.popitem()
+            self.work.nested.append(prefix)
+            repository = self._repository(prefix)
+            await repository.create(commit)
+            for name, pinned in (await repository.check_out()).items():
+                theirs = os.path.join(repository.theirs, name)
+                if git_folders(theirs) and (await Git(theirs).attempt("cat-file", "-e", pinned)).status == 0:
+                    pending[f"{prefix}{name}/"] = pinned
+        self._lend()
+        scanner = Scanner(self.store, self.path, self.store.path("index"))
+        scanner.stores_all = True
+        self.work.base = await scanner.take()
+        return scanner.listing
+
+    async def _add_dependencies(self, dependencies: Sequence[Record]) -> None:
+        work, store = self.work, self.store
+        for dependency in dependencies:
+            if dependency.awaits_merge and dependency.work.tangled:
+                raise Failure("conflict", f"{dependency.label}: {Clash(dependency.work.tangled)}")
+            for agent_id, step in unmerged_steps(dependency).items():
+                work.contains.setdefault(agent_id, step)
+        work.start, conflicts = await store.combine_all(work.base, steps_to_replay(store, dependencies))
+        if conflicts:
+            raise Failure("conflict", f"the work that it depends on clashes in {', '.join(conflicts[:10])}")
+        work.tree = work.start
+        changes = await self._move(work.base, work.start)
+        if changes:
+            top = self._repository("")
+            await store.seal([(work.base, work.start)])
+            await store.seal([(work.base, work.start)], top.path("objects"))
+            names = join_names(change.path for change in changes if not self._is_nested(change.path))
+            await top.git.attempt("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=names)
+
+    def _is_nested(self, name: str) -> bool:
+        return any(name.startswith(prefix) for prefix in self.work.nested if prefix)
+
+    async def _move(self, old: str, new: str) -> list[Change]:
+        """Take the copy's files from one tree to another."""
+        changes = await self.store.changes(old, new)
+        if changes:
+            await Landing(self.store, self.path).carry_out(new, changes)
+            scanner = Scanner(self.store, self.path, self.store.path("index"))
+            await scanner.take((change.path for change in changes), only_those=True)
+        return changes
+
+    async def _differing_from_head(self, prefix: str) -> list[str]:
+        """The files of one repository that git would change if it went back to HEAD, less the large ones."""
+        git = self.store.git()
+        head = self._repository(prefix).first_commit or await git("mktree")
+        listing = (await git.attempt(*RAW_DIFF, head, f"{self.work.start}:{prefix}")).stdout
+        inner = tuple(each[len(prefix) :] for each in self.work.nested if each != prefix and each.startswith(prefix))
+        changes = await parse_changes(os.fsdecode(listing))
+        stored = (name for name, old, new in changes if not (old.is_stand_in or new.is_stand_in))
+        return [name for name in stored if not name.startswith(inner)]
+
+    async def _carry_over(self, steps: Sequence[Step], earlier: Work) -> None:
+        """Make the agent's unmerged work again in the new copy. What conflicts is left for it to redo."""
+        work, store = self.work, self.store
+        work.redo = earlier.redo if earlier.state is WorkState.KEPT else {}
+        if not steps:
             return
-        with suppress(OSError):  # then git deletes it where it is
-            os.rename(self.path, os.path.join(make_folder(trash_folder()), random_hex(6)))
-        if os.path.isdir(self.origin):
-            remove = partial(Git(self.origin).attempt, "worktree", "remove", "--force", "--force", self.path)
-            await exclusively(self.origin, remove)
-        remove_folder(os.path.dirname(self.path))
-        Task(empty_trash())
+        merged, conflicts = await store.combine_all(work.base, steps)
+        conflicts = list(dict.fromkeys((*conflicts, *earlier.tangled)))
+        unchanged = {each.path: each.old for each in await store.changes(work.base, merged) if each.path in conflicts}
+        work.tree = await store.edited(merged, unchanged)
+        changes = await self._move(work.base, work.tree)
+        for kind, is_deletion in (("written", False), ("removed", True)):
+            paths = (os.path.join(self.path, each.path) for each in changes if (each.new == ABSENT) == is_deletion)
+            append_file(deeds_path(self.path, kind), join_names(p for p in paths if not is_secret(p)))
+        if conflicts:
+            kept = self.record.path(f"diff-{self.record.run - 1}.patch")
+            await store.write_patch((steps[0][0], steps[-1][1]), kept)
+            work.redo = {"files": conflicts, "patch": kept}
+
+    def _news(self) -> str:
+        """What a conflict left to be redone. It is told at every run until one has answered."""
+        if not (redo := self.work.redo):
+            return ""
+        count = len(redo["files"])
+        self.record.warn(f"its work in {count} file(s) had to be redone; the old patch is {redo['patch']}")
+        parts = re.split(r"(?m)^(?=diff --git )", to_text(read_bytes(redo["patch"])))
+        wanted = [part for part in parts if any(name in part.partition("\n")[0] for name in redo["files"])]
+        patch = clip("".join(wanted or parts), 60_000)
+        return f"Your changes to {', '.join(redo['files'])} conflicted and are not in it. Redo these:\n{patch}"
 
 
-def unmerged_steps(records: Iterable[Record]) -> dict[str, Step]:
-    """The work of these agents and of their dependencies, each once and in order, less what is merged already."""
-    steps: dict[str, Step] = {}
-    for record in records:
-        facts = record.worktree
-        if facts.get("state") == "merged":
-            continue
-        for agent_id, step in facts.get("contains", {}).items():
-            dependency = Record.load(agent_id)
-            if not dependency or step[0] not in dependency.merged_from:
-                steps.setdefault(agent_id, step)
-        if record.awaits_merge:
-            steps.setdefault(record.id, (facts["start"], facts["tree"]))
-    return steps
+# ==== Work in place ===================================================================================================
+# An agent without a copy shares the user's folder. So a snapshot is taken before and after each of its actions that
+# may write: what changed during one is the agent's, unless another agent holds the file, and all else is not.
+# `work.tree` is the folder as last seen, and `work.base` is how it would look had the agent done nothing.
 
 
-def _swap_in(root: str, changes: Sequence[Change], staging: str) -> None:
-    """Each file goes from the user's version to the merged one in a single rename, and deletions come last where
-    they can. So a kill loses nothing, and the merge can be run again. Any other failure is undone."""
-    import shutil
+class Scope(NamedTuple):
+    """What one action may write."""
 
-    def parents(name: str) -> list[str]:
-        return [name[: slash.start()] for slash in re.finditer("/", name)]
+    named: frozenset[str]
+    runs_programs: bool
 
-    arriving = {fold(change.path) for change in changes if change.letter != "D"}
-    needed = arriving | {parent for name in arriving for parent in parents(name)}
 
-    def order(change: Change) -> int:
-        blocks = fold(change.path) in needed or not arriving.isdisjoint(parents(fold(change.path)))
-        return 1 if change.letter != "D" else 0 if blocks else 2
+class Tracker(Changeset):
+    def __init__(self, record: Record, held_by_others: Callable[[], Iterable[str]]) -> None:
+        super().__init__(record)
+        self.changed: dict[str, Entry] = {}  # in this run, each with what it held before
+        self.is_broken = False
+        self._held_by_others = held_by_others
+        self._under_way: dict[str, Scope] = {}  # by action
+        self._foreign: set[str] = set()  # the paths that others have written or held since the last snapshot
+        self._seen = ""
+        self._last_look: Future[None] = Future()
+        self._last_look.resolve(None)
 
-    def put(source: str | None, name: str) -> None:
-        target = os.path.join(root, name)
-        if source:
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            replace_file(source, target)
+    async def before(self, action_id: str, verdict: Verdict) -> None:
+        named = frozenset(self._name(path) for path in verdict.writes if is_within(path, self.checkout))
+        runs_programs = any(effect.kind > Kind.EDIT for effect in verdict.effects)
+        await self._in_turn({action_id: Scope(named - {"."}, runs_programs)}, [])
+
+    def after(self, action_id: str) -> None:
+        if action_id in self._under_way:
+            self._in_turn({}, [action_id])
+
+    def note_foreign(self, paths: Iterable[str]) -> None:
+        if self._under_way:
+            self._foreign.update(paths)
+
+    async def end_turn(self) -> None:
+        await self._last_look
+        if self._under_way:
+            await self._in_turn({}, list(self._under_way))
+
+    async def finish(self) -> None:
+        await self.end_turn()
+        if self._seen and self.work.state is WorkState.APPLIED:
+            await self.describe()
+        if self.work.state is WorkState.NONE:
+            throw_away(self.store.folder)
+        elif self._seen:
+            self.store.shrink()
+
+    def _name(self, path: str) -> str:
+        return shown_path(path, self.checkout).replace(os.sep, "/")
+
+    def _in_turn(self, beginning: Mapping[str, Scope], ended: Sequence[str]) -> Future[None]:
+        async def look_after(earlier: Future[None]) -> None:
+            await earlier
+            try:
+                self.is_broken |= not find_program("git", program_folders())
+                if not self.is_broken:
+                    await self._look(list(beginning.values()))
+            except (Error, OSError) as error:
+                self.is_broken = True
+                self.record.warn(f"its diff and its undo may be incomplete: {explain_error(error)}")
+            self._under_way.update(beginning)
+            for action_id in ended:
+                self._under_way.pop(action_id, None)
+
+        self._last_look = Task(look_after(self._last_look))
+        return self._last_look
+
+    async def _look(self, beginning: Sequence[Scope]) -> None:
+        under_way = list(self._under_way.values())
+        named = {name for scope in under_way for name in scope.named}
+        newly_named = {name for scope in beginning for name in scope.named} - named
+        is_whole = any(scope.runs_programs for scope in (*under_way, *beginning))
+        if is_whole and not git_folders(self.checkout):  # nothing says which of its files matter
+            is_whole = not await is_larger(self.checkout, files=MAX_FILES_OUTSIDE_GIT, size=sys.maxsize)
+        held = set(self._held_by_others()) if is_whole else set()
+        foreign, self._foreign = set(map(self._name, self._foreign | held)), held
+        scanner = Scanner(self.store, self.checkout, self.store.path("index"))
+        seen = await scanner.take(named | newly_named | await self._earlier_work(), only_those=not is_whole)
+        foreign.update(map(self._name, self._foreign))
+
+        last = self._seen or (self.work.tree if self.work.state is WorkState.APPLIED else seen)
+        has_run_programs = any(scope.runs_programs for scope in under_way)
+        own, others = [], {}
+        async for change in paced(await self.store.changes(last, seen)):
+            is_foreign = change.path in newly_named or not foreign.isdisjoint((change.path, *parent_names(change.path)))
+            if change.path in named or (has_run_programs and not is_foreign):
+                own.append(change)
+            else:
+                others[change.path] = change.new
+        await self._advance(last, seen, own, others)
+        self._seen = seen
+
+    async def _earlier_work(self) -> set[str]:
+        """At a run's first snapshot: the files that earlier runs changed, which may be ones that git ignores."""
+        if self._seen or self.work.state is not WorkState.APPLIED:
+            return set()
+        return {
+            each.path for each in await self.store.changes(self.work.base, self.work.tree) if not each.new.is_stand_in
+        }
+
+    async def _advance(self, last: str, seen: str, own: Sequence[Change], others: Mapping[str, Entry]) -> None:
+        work = self.work
+        if work.state is WorkState.APPLIED:
+            work.base, tangled = await self.store.combine(work.base, (last, await self.store.edited(last, others)))
+            work.tangled = sorted({*work.tangled, *tangled})
+        elif own:
+            work.base, work.tangled = await self.store.edited(last, others), []
+        else:
             return
-        remove_file(target)
-        with suppress(OSError):  # as git does, remove the folders that this leaves empty
-            for parent in reversed(parents(name)):
-                os.rmdir(os.path.join(root, parent))
-
-    done: list[tuple[Change, str]] = []
-    try:
-        for number, change in enumerate(sorted(changes, key=order)):
-            target, backup = os.path.join(root, change.path), os.path.join(make_folder(staging), str(number))
-            source = os.path.join(staging, "new", change.path)
-            if change.letter != "A":
-                shutil.copy2(target, backup, follow_symlinks=False)
-            if change.letter == "M" and not os.path.islink(source):  # git knows only the x bit; keep a private file so
-                old, new = os.stat(target).st_mode, os.stat(source).st_mode
-                os.chmod(source, stat.S_IMODE(old & ~0o111 | (new & 0o111 & old >> 2)))
-            put(None if change.letter == "D" else source, change.path)
-            done.append((change, backup))
-    except OSError:
-        for change, backup in reversed(done):
-            put(None if change.letter == "A" else backup, change.path)
-        raise
+        work.state, work.start, work.tree = WorkState.APPLIED, work.base, seen
+        for name, old, new in own:
+            if self.changed.setdefault(name, old) == new:
+                del self.changed[name]
+        if own:
+            self.record.save()
 
 
 # ==== Plans ===========================================================================================================
@@ -6795,6 +8771,14 @@ def working_folder(given: str, default: str) -> str:
     if not os.path.isdir(folder):
         raise Error(f"cwd {clip(folder, 300)} {'is not a folder' if os.path.exists(folder) else 'does not exist'}")
     return folder
+
+
+def moved_to_copy(policy: Policy, root: str) -> Policy:
+    def counterpart(path: str) -> str:
+        return root + path[len(policy.root) :] if is_within(path, policy.root) else path
+
+    write_paths = tuple(map(counterpart, policy.write_paths))
+    return policy._replace(root=root, cwd=counterpart(policy.cwd), origin=policy.root, write_paths=write_paths)
 
 
 def exact_rule(check: str) -> Rule:
@@ -6834,6 +8818,7 @@ async def judge_check(command: str, policy: Policy) -> Verdict:
 def check_task(task: Json) -> None:
     """The mistakes that show in the arguments alone."""
     needs = {"model": "provider", "effort": "provider", "max_diff_lines": "isolation", "forbidden_paths": "isolation"}
+    needs["base"] = "isolation"
     for argument, needed in needs.items():
         if argument in task and needed not in task:
             raise Error(f"{argument} needs {needed}")
@@ -6860,6 +8845,7 @@ class Planner:
         self._providers = providers
         self._ruleset = ruleset
         self._policies: dict[str, Policy] = {}
+        self._commits: dict[tuple[str, str], str] = {}
         self._limited_until = lru_cache(maxsize=None)(limited_until)
         self._profile = lru_cache(maxsize=None)(load_profile)
         providers.look_afresh()
@@ -6876,6 +8862,8 @@ class Planner:
         policy = await self.policy(working_folder(task["cwd"], ""))
         if "isolation" in task and not git_folders(policy.root):
             raise Error(f"isolation needs a git checkout, and {policy.cwd} is not in one")
+        if "base" in task:
+            task = task | {"base": await self._commit_named(task["base"], policy.root)}
         names = filter(None, (task.get("outer_profile"), task.get("profile")))
         profiles = [self._profile(name, policy.root, policy.cwd) for name in names]
         policy = granting(policy, task, profiles)._replace(origin=task.get("origin", ""))
@@ -6885,6 +8873,15 @@ class Planner:
                 raise Error(f"the check {clip(command, 200)!r} is refused: {verdict.reason}")
         placement = find_placement(task.get("placement", ""), self.config)
         return Plan(task, policy.root, self.config, policy, profiles[-1] if "profile" in task else Profile(), placement)
+
+    async def _commit_named(self, name: str, root: str) -> str:
+        if (name, root) not in self._commits:
+            asked = ("rev-parse", "--quiet", "--verify", "--end-of-options", name.replace("\0", "?") + "^{commit}")
+            outcome = await repository_git(root).attempt(*asked)
+            if outcome.status:
+                raise Error(f"base: {clip(name, 200)!r} names no commit in {root}")
+            self._commits[name, root] = to_text(outcome.stdout).strip()
+        return self._commits[name, root]
 
     async def route(self, plan: Plan, branch: str) -> Plan:
         routes = wanted_routes(plan.task, branch, self.config, plan.profile.model)
@@ -7026,7 +9023,7 @@ def project_instructions(policy: Policy, names: Sequence[str]) -> str:
     return "\n".join([*found, "# Your task"]) if found else ""
 
 
-def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json]) -> Session:
+def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json], variables: dict[str, str]) -> Session:
     policy, is_confined = plan.policy, plan.placement.kind == SANDBOX
     closed = [path for path in policy.stores if is_within(path, policy.home) and os.path.exists(path)]
     if plan.placement.is_remote:  # we cannot see which of them exist there
@@ -7058,7 +9055,7 @@ def session_for(plan: Plan, record: Record, route: Route, tools: Sequence[Json])
         has_codex_skills=any(os.path.isdir(os.path.join(folder, ".codex", "skills")) for folder in folders),
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         network=plan.config["sandboxNetwork"] or policy.ceiling == "yolo",
-        environment={"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {},
+        environment=variables | ({"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {}),
     )
 
 
@@ -7253,14 +9250,20 @@ class Warden:
     def has_unreported(self) -> bool:
         return not all(request.is_reported for request in self.requests.values())
 
-    async def permit(self, action: Action) -> tuple[bool, str]:
-        """Returns whether the action may go ahead, and what to tell the agent."""
+    def adopt(self, policy: Policy) -> None:
+        self._policy, self.lookout = policy, Lookout(policy)
+
+    async def permit(self, action: Action, prepare: Callable[[Verdict], Awaitable[object]]) -> tuple[bool, str]:
+        """Returns whether the action may go ahead, and what to tell the agent. One that may write is prepared for."""
         action = action._replace(cwd=os.path.realpath(action.cwd))
         summary = summarize(action, self._policy.root)
         headline = one_line(summary if action.tool == "Bash" else summary.partition("\n")[0], 120)
         verdict = await self.lookout.judge(action)
         if verdict.level < Level.ESCALATE and self._policy.ceiling == "auto" and self._is_remembered(action):
             verdict = verdict._replace(level=Level.ALLOW, reason="it was approved for this agent")
+        if action.is_lossy and (path := next(filter(is_not_utf8, set(verdict.writes) - {*verdict.overwrites}), "")):
+            cause = f"{shown_path(path, self._policy.root)} is not UTF-8, and this tool would damage it; use sed"
+            verdict = verdict._replace(level=Level.DENY, reason=cause)
         if action.tool != INTERNAL:
             self._record.doing = headline
             self._record.log(verdict.word, f"{summary} [{verdict.reason}]")
@@ -7269,8 +9272,7 @@ class Warden:
             self._record.note_denial(f"{headline}: {one_line(reason, 160)}")
             return False, f"Denied: {headline}: {reason}"
         if self._policy.origin and verdict.writes:
-            made = (path for effect in verdict.effects if not effect.removed_trees for path in effect.writes)
-            append_file(writes_list(self._policy.root), join_names(made))
+            note_deeds(self._policy.root, verdict.effects)
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
             self.missed.pop(path, None)
@@ -7278,6 +9280,7 @@ class Warden:
         if verdict.may_change:
             self.has_changed = True
             self.lookout.forget()
+            await prepare(verdict)
         return True, reason
 
     async def _claim_and_ask(self, action: Action, verdict: Verdict) -> tuple[bool, str]:
@@ -7387,11 +9390,24 @@ class Warden:
         return bool(known) and all(memory in known for memory in self._memories(action))
 
     def _other_writers(self) -> list[str]:
+        return [claim.label for claim in self._neighbours() if claim.standing is Standing.RUNNING][:10]
+
+    def held_by_others(self) -> list[str]:
+        return [path for claim in self._neighbours() for path in claim.files]
+
+    def _neighbours(self) -> list[Claim]:
         ledger = self._admission.ledger
         mine = ledger.own(self._record.id)
         with ledger.open() as claims:
-            others = [claim for claim in strangers(mine, claims) if claim.root == mine.root] if mine else []
-        return [claim.label for claim in others if claim.standing is Standing.RUNNING][:10]
+            return [claim for claim in strangers(mine, claims) if claim.root == mine.root] if mine else []
+
+
+def is_not_utf8(path: str) -> bool:
+    try:
+        read_bytes(path, 0, MAX_MESSAGE_BYTES).decode() if os.path.isfile(path) else None
+    except UnicodeDecodeError as error:
+        return error.end < MAX_MESSAGE_BYTES
+    return False
 
 
 def needs_person(agent_id: str) -> str:
@@ -7419,6 +9435,7 @@ async def run_check(program: Program) -> Check:
 
 class Verifier:
     def __init__(self, record: Record, plan: Plan, warden: Warden, on_activity: Callable[[Record], object]) -> None:
+        self.surroundings = Surroundings("")
         self._record = record
         self._plan = plan
         self._warden = warden
@@ -7436,22 +9453,41 @@ class Verifier:
 
     async def verify(self) -> str:
         """Capture the diff and run the checks. Returns what is wrong, in words for the agent."""
-        worktree, is_writer = Worktree(self._record), not self._plan.policy.read_only
+        copy, is_writer = Copy(self._record), not self._plan.policy.read_only
         self._record.checks = []
-        if worktree.is_open:
-            worktree.facts.pop("redo", None)
-            await worktree.capture()
-            if is_writer and (problems := worktree.problems(self._plan.task)):
-                return "The diff is not valid: " + "; ".join(problems)
-        if not (worktree.is_open and self._checks):
+        if not (copy.is_open and is_writer):
             return await self._run_checks()
-        async with worktree.undoing_litter() as rewritten:
+        copy.work.redo = {}
+        await copy.capture()
+        if problems := await self._problems(copy):
+            return "The diff is not valid: " + "; ".join(problems[:10])
+        if not self._checks:
+            return ""
+        async with copy.protected_from_checks() as rewritten:
             complaint = await self._run_checks()
-        if rewritten and is_writer and not complaint:  # what passed is not what would be merged
+        if rewritten and not complaint:  # what passed is not what would be merged
             names = ", ".join(abridged(rewritten, 10))
             cure = "Run them yourself, so that their changes stay. Take what is only their output out of your diff."
             return f"The checks rewrote {names}, and that was undone.\n{cure}"
         return complaint
+
+    async def _problems(self, copy: Copy) -> list[str]:
+        """Why the captured diff may not be merged."""
+        task, policy, work = self._plan.task, self._plan.policy, copy.work
+        found = [f"{name} is a git repository of its own" for name in work.repositories]
+        if work.lines > task.get("max_diff_lines", sys.maxsize):
+            found.append(f"the diff has {work.lines} lines; max_diff_lines is {task['max_diff_lines']}")
+        for name in await copy.unapproved_secrets():
+            path = os.path.join(copy.path, name)
+            if policy.names_secret(path, "Edit"):  # then a program may have changed it, too
+                append_file(deeds_path(copy.path, "written"), join_names([path]))
+            else:
+                found.append(f"{name} may hold secrets")
+        async for name in paced(work.files or ()):
+            path = os.path.join(copy.checkout, name)
+            if any(path_matches(path, pattern, task["cwd"]) for pattern in task.get("forbidden_paths", ())):
+                found.append(f"{name} is in forbidden_paths")
+        return found
 
     async def _run_checks(self) -> str:
         for command in self._checks:
@@ -7460,11 +9496,10 @@ class Verifier:
         return ""
 
     async def _check(self, command: str) -> str:
-        record, placement = self._record, self._plan.placement
+        record = self._record
         record.doing = "check: " + one_line(command, 90)
         self._on_activity(record)
-        argv = ["sh", "-c", command] if placement.is_remote else shell_command(command, program_folders())
-        check = await run_check(placement.program(argv, {}, self._plan.policy, Spot(record.host, record.path("cli"))))
+        check = await self._run_check(command)
         record.active = time.time()
         record.log("check", f"{command}: {check.result}\n{check.output}")
         record.checks.append({"command": clip(command, 200), "result": check.result})
@@ -7473,6 +9508,19 @@ class Verifier:
         record.checks[-1] |= without_empty({"exit_code": check.exit_code, "output": check.output[-1000:]})
         verb = {"timed_out": f"did not end within {CHECK_TIMEOUT_S:g} s", "not_started": "could not start"}
         return f"The check `{command}` {verb.get(check.result, 'failed')}.\n{check.output}"
+
+    async def _run_check(self, command: str) -> Check:
+        record, placement, is_remote = self._record, self._plan.placement, self._plan.placement.is_remote
+        try:
+            command, namespace = await self.surroundings.ready_check(command, is_remote=is_remote)
+        except Error as error:
+            return Check("not_started", None, str(error))
+        argv = ["sh", "-c", command] if is_remote else shell_command(command, program_folders())
+        variables, spot = (
+            self.surroundings.environment(is_remote=is_remote),
+            Spot(record.host, record.path("cli"), "", namespace),
+        )
+        return await run_check(placement.program(argv, variables, self._plan.policy, spot))
 
     def conclude(self, complaint: str) -> None:
         """Raise unless the run really did all that it was asked."""
@@ -7603,10 +9651,11 @@ class Run:
         self.released: Future[None] = Future()  # its process is gone, so another run may begin
         self.routed: Future[None] = Future()  # its model is known
         self.ticket: Ticket | None = None
-        self.worktree = Worktree(record) if plan.is_isolated else None
-        self.policy = self.worktree.adopt(plan.policy) if self.worktree else plan.policy
+        self.policy = moved_to_copy(plan.policy, copy_path(record.id, plan.root)) if plan.is_isolated else plan.policy
         self.plan = plan._replace(policy=self.policy)
         self.warden = Warden(record, self.plan, supervisor.admission, self.announce)
+        self.tracker = None if plan.is_isolated else Tracker(record, self.warden.held_by_others)
+        self.surroundings = Surroundings("")
         self._verifier = Verifier(record, self.plan, self.warden, supervisor.on_activity)
         self._note = note  # from us, to go with the first turn
         self._unshielded: set[str] = set()  # settings that the sandbox cannot make read-only, as they do not exist
@@ -7657,7 +9706,7 @@ class Run:
     def abort(self, failure: Failure) -> None:
         if self._task and not self.is_closing:
             self.is_closing = True
-            self._task.interrupt(failure)
+            self._task.cancel(failure)
 
     def send(self, text: str, *, interrupt: bool) -> None:
         self._mailbox.add(text)
@@ -7693,6 +9742,8 @@ class Run:
             await self._work(dependencies)
         except Failure as error:
             failure = error
+        except Cancelled as cancellation:
+            failure = cancellation.failure
         except Exception as error:
             if not isinstance(error, (Error, OSError)):
                 report_bug(error)
@@ -7729,9 +9780,16 @@ class Run:
 
     async def _work(self, dependencies: list[Record]) -> None:
         task, notes = self.plan.task, [self._note]
-        if self.worktree:
-            notes.append(await self.worktree.prepare(dependencies))
+        if self.plan.is_isolated:
+            terms = Terms(
+                task.get("base", ""), task.get("checks", ()), self.policy.read_only, self.plan.placement.is_remote
+            )
+            notes.append(await CopyMaker(self.record, terms).prepare(dependencies))
             os.makedirs(self.policy.cwd, exist_ok=True)
+        self.surroundings = self._verifier.surroundings = Surroundings(self.policy.root)
+        if self.parent:
+            self.surroundings.share(self.parent.surroundings)
+        self.warden.adopt(self.policy._replace(overlays=self.surroundings.overlays))
         if schema := task.get("output_schema"):
             notes.append(f"Your final answer must be only JSON that fits this schema:\n{compact(schema)}")
         if self.plan.placement.kind == SANDBOX:
@@ -7756,8 +9814,11 @@ class Run:
             await talk.ask(self._mailbox.hand_over("These were denied; redo them if need be.", *refused.values()))
         while True:
             self._mailbox.note_taken_up()  # the turn has ended well, so it has read them
-            for delegate in self._delegates() if self.worktree or self.plan.task.get("checks") else ():
-                await delegate.ended  # its edits belong in the diff, and under the checks
+            if self.tracker:
+                await self.tracker.end_turn()
+            if self.plan.is_isolated or self.plan.task.get("checks"):
+                for delegate in self._delegates():
+                    await delegate.ended  # its edits belong in the diff, and under the checks
             complaint = "" if self.record.messages else await self._verifier.verify()
             if self.record.messages:
                 self._answer.keep()
@@ -7786,7 +9847,7 @@ class Run:
                 await talk.ask(self._mailbox.hand_over(text))
                 return talk
             except Failure as failure:
-                if self.is_closing or failure.kind not in FAILOVER_KINDS:
+                if failure.kind not in FAILOVER_KINDS:
                     raise
                 if await self._try_another_host(failure):
                     continue
@@ -7829,10 +9890,13 @@ class Run:
         if route.provider == "claude" and self.policy.ceiling != "yolo":
             refuse_secret_imports(self.policy)
         self._show_route(route)
-        spot = Spot(self.record.host, self.record.path("cli"), route.provider)
-        place = partial(placement.program, policy=self.policy, spot=spot) if placement.name else None
+        variables = self.surroundings.environment(is_remote=placement.is_remote)
+        namespace = self.surroundings.namespace() if self.surroundings.overlays else ()
+        spot = Spot(self.record.host, self.record.path("cli"), route.provider, namespace)
+        needs_own_process = placement.name or namespace or "PATH" in variables
+        place = partial(placement.program, policy=self.policy, spot=spot) if needs_own_process else None
         tools = self.supervisor.delegation.tools() if self.may_delegate else []
-        session = session_for(self.plan, self.record, route, tools)
+        session = session_for(self.plan, self.record, route, tools, variables)
         talk = self._conversation = providers.converse(
             session, place, self._on_event, self.record.warn, remote=placement.is_remote
         )
@@ -7871,31 +9935,46 @@ class Run:
             record.usage = {key: round(record.usage.get(key, 0) + value, 6) for key, value in event._asdict().items()}
         elif isinstance(event, (Asked, Called)):
             self._questions[event.ticket] = Task(self._reply(talk, event))
+        elif isinstance(event, Acted) and self.tracker:
+            self.tracker.after(event.ticket)
         elif isinstance(event, Withdrawn):
             record.note_denial(event.denial)
             if event.ticket in self._questions:
-                self._questions[event.ticket].interrupt(Error("the agent withdrew the request"))
+                self._questions[event.ticket].cancel(Failure("stopped", "the agent withdrew the request"))
         self.supervisor.on_activity(record)
 
     async def _reply(self, talk: Conversation, event: Asked | Called) -> None:
         try:
-            if self.worktree and not os.path.isdir(self.worktree.path):
-                self.abort(Failure("crashed", f"the worktree {self.worktree.path} is gone"))
+            if self.plan.is_isolated and not os.path.isdir(self.policy.root):
+                self.abort(Failure("crashed", f"the worktree {self.policy.root} is gone"))
             if isinstance(event, Called):
                 self.warden.has_changed = True  # a second start would launch its delegates again
                 allowed, text = await self.supervisor.delegation.call(self, event.tool, event.arguments)
             else:
-                allowed, text = await self.warden.permit(event.action)
+                allowed, text = await self.permit(event.action, event.ticket)
                 self.supervisor.on_activity(self.record)
         except Exception as error:  # the gate fails closed
             allowed, text = False, f"Denied: {explain_error(error)}"
+        except Cancelled as cancellation:
+            allowed, text = False, f"Denied: {cancellation.failure}"
         self._questions.pop(event.ticket, None)
         talk.act(partial(talk.driver.answer, event.ticket, allowed=allowed, text=text))
+
+    async def permit(self, action: Action, action_id: str) -> tuple[bool, str]:
+        async def prepare(verdict: Verdict) -> None:
+            if not self.tracker:
+                return
+            for other in self.supervisor.runs.values() if verdict.writes else ():
+                if other.tracker and other is not self:
+                    other.tracker.note_foreign(verdict.writes)
+            await self.tracker.before(action_id, verdict)
+
+        return await self.warden.permit(action, prepare)
 
     async def _hang_up(self) -> None:
         talk, self._conversation = self._conversation, None
         for question in list(self._questions.values()):
-            question.interrupt(Error("the run has ended"))
+            question.cancel(Failure("stopped", "the run has ended"))
         if talk:
             await talk.close()
 
@@ -7927,28 +10006,38 @@ class Run:
         self.announce(status)
 
     async def _list_changes(self, *, capture: bool) -> None:
-        record, worktree = self.record, self.worktree
-        if worktree and worktree.is_open:
+        record, copy = self.record, Copy(self.record)
+        if self.tracker:
+            record.files_changed = await self._changed_in_place(self.tracker)
+        elif copy.is_open and not self.policy.read_only:
             if capture:
-                await worktree.capture()
-            record.files_changed = [] if self.policy.read_only else worktree.facts["files"]
-            record.warn(worktree.caveat)
-        else:
-            changed = (path for path, before in self.warden.written.items() if signature(path) != before)
-            record.files_changed = [shown_path(path, self.policy.root) for path in changed]
+                await copy.capture()
+            record.files_changed = copy.work.files or []
+            for caveat in copy.caveats:
+                record.warn(caveat)
         if self._unshielded and (made := sorted(self._unshielded & project_settings(self.policy.root))):
             record.warn(f"{', '.join(made)} appeared during the run, and can make an assistant run commands; check it")
         if len(record.files_changed) > 20:
             record.log("changed", "\n".join(record.files_changed))
 
+    async def _changed_in_place(self, tracker: Tracker) -> list[str]:
+        await tracker.finish()
+        names = list(tracker.changed)
+        for path, before in self.warden.written.items():
+            is_unseen = tracker.is_broken or not is_within(path, self.policy.root)
+            if is_unseen and signature(path) != before:
+                names.append(shown_path(path, self.policy.root))
+        return list(dict.fromkeys(names))
+
     async def _release(self) -> None:
         record = self.record
         try:
             await self._hang_up()
-            if self.worktree and self.policy.read_only:
-                await self.worktree.remove("removed")
-            elif self.worktree and not self.worktree.is_open:  # it was only half made
-                await self.worktree.remove(record.worktree.get("state", "removed"))
+            self.surroundings.close()
+            if self.plan.is_isolated and self.policy.read_only:
+                await Copy(record).remove(WorkState.REMOVED)
+            elif self.plan.is_isolated and record.work.state is not WorkState.OPEN:  # it was only half made
+                await Copy(record).remove(record.work.state)
             if record.status in (Status.FINISHED, Status.ERRORED):
                 results = [check["result"] == "passed" for check in record.checks]
                 checks = {"checks_passed": int(all(results)), "checks_failed": int(not all(results))} if results else {}
@@ -8109,8 +10198,11 @@ async def abandon(supervisor: Supervisor, agent_id: str) -> Record:
     async with supervisor.holding(agent_id) as record:
         if record.status is Status.INTERRUPTED:
             with suppress(Error):  # it can be stopped even if its checkout is gone
-                await Worktree(record).refresh()
-            record.files_changed = record.worktree.get("files", []) if record.awaits_merge else []
+                await Copy(record).refresh()
+                if record.work.state is WorkState.APPLIED:
+                    await Changeset(record).describe()
+            has_work = record.awaits_merge or record.work.state is WorkState.APPLIED
+            record.files_changed = (has_work and record.work.files) or []
             Mailbox(record).give_up()
             record.move_to(Status.STOPPED)
             record.error = {"kind": "stopped", "message": "it was killed"}
@@ -8173,11 +10265,11 @@ async def prune(supervisor: Supervisor, config: Json) -> Json:
     for found in [record for record in worktree_owners() if not record.owner]:
         with suppress(Error):
             async with supervisor.holding(found.id) as record:
-                worktree = Worktree(record)
-                worktree.insist_on_vacancy()
-                await worktree.refresh()
-                if not worktree.is_open or not record.has_unmerged_work:
-                    await worktree.remove("removed" if worktree.is_open else worktree.facts.get("state", "removed"))
+                copy = Copy(record)
+                copy.insist_on_vacancy()
+                await copy.refresh()
+                if not copy.is_open or not record.has_unmerged_work:
+                    await copy.remove(WorkState.REMOVED if copy.is_open else copy.work.state)
                     trees += 1
     return {"worktrees": trees, "agents": await prune_history(config["historyDays"], config["historyMegabytes"])}
 
@@ -8441,41 +10533,110 @@ class Launch:
 
 async def merge_work(supervisor: Supervisor, agent_id: str, *, discard: bool, parent: Run | None) -> Json:
     async with supervisor.holding(agent_id) as record:
-        worktree, state = Worktree(record), record.worktree.get("state")
-        if state in ("merged", "discarded"):
-            raise Error(f"{record.label} is already {state}")
+        copy, work = Copy(record), record.work
+        if work.state in (WorkState.MERGED, WorkState.DISCARDED):
+            raise Error(f"{record.label} is already {work.state.value}")
+        if work.state is WorkState.UNDONE and not record.awaits_merge and not discard:
+            names = await _land(supervisor, copy, [(work.base, work.tree)], parent, is_merge=False)
+            work.state = WorkState.APPLIED  # it was done in place, and now it is there again
+            return {"merged": names}
         if not record.awaits_merge:
             raise Error(f"{record.label} has no work in a worktree")
-        worktree.insist_on_vacancy()
+        copy.insist_on_vacancy()
         if discard:
             with suppress(Error):  # the patch is kept if it can be, but broken work can be thrown away too
-                await worktree.refresh()
-            await worktree.remove("discarded")
+                await copy.refresh()
+            await copy.remove(WorkState.DISCARDED)
             return {"discarded": record.id}
-        await worktree.refresh()
-        if "files" not in worktree.facts:
-            raise Error(f"the worktree of {record.label} is gone, and its work was never captured")
-        if redo := worktree.facts.get("redo"):
-            raise Error(f"{record.label} has not yet redone its work in {redo['files'][0]}; send it a message first")
-        for name in worktree.facts["files"]:
-            if is_secret(os.path.join(worktree.path, name)):
-                raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")
-        claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, supervisor.id)
+        reply = await _merge_copy(supervisor, copy, parent)
+        if "conflicts" in reply:
+            return reply | {"hint": "nothing changed; send_message has it redone"}
+        record.merges.append({"way_back": work.way_back, "start": work.start, "along": list(work.contains)})
+        work.way_back, work.conflicts = (), []
+        await copy.remove(WorkState.MERGED)
+    await _tidy_after_merge(supervisor, record)
+    return reply | without_empty({"warning": "; ".join(copy.caveats)})
+
+
+async def _merge_copy(supervisor: Supervisor, copy: Copy, parent: Run | None) -> Json:
+    record, work = copy.record, copy.work
+    await copy.refresh()
+    if work.files is None:
+        raise Error(f"the worktree of {record.label} is gone, and its work was never captured")
+    if work.redo:
+        raise Error(f"{record.label} has not yet redone its work in {work.redo['files'][0]}; send it a message first")
+    for name in await copy.unapproved_secrets():
+        raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")
+    for name in work.repositories:
+        raise Error(f"{name} is a git repository of its own, which cannot be merged; see {copy.path}")
+    try:
+        if work.tangled:
+            raise Clash(work.tangled)
+        return {"merged": await _land(supervisor, copy, await copy.steps(), parent, is_merge=True)}
+    except Clash as clash:
+        work.conflicts = clash.names
+        return {"conflicts": abridged(clash.names, 50)}
+
+
+async def undo_work(supervisor: Supervisor, agent_id: str, parent: Run | None) -> Json:
+    """Take back an agent's last merge, or all that it did in place."""
+    async with supervisor.holding(agent_id) as record:
+        changeset, work = Changeset(record), record.work
+        if work.state is not WorkState.APPLIED and not record.merges:
+            raise Error(f"{record.label} has nothing to undo: {WHY_NO_UNDO.get(work.state, 'its work is not merged')}")
+        if work.state is WorkState.APPLIED:
+            await changeset.describe()
+            way_back, tangled = (work.tree, work.base), sorted(set(work.tangled).intersection(work.files or ()))
+        else:
+            way_back, tangled = record.merges[-1]["way_back"], []
+        if tangled:
+            raise Clash(tangled)
+        reply: Json = {"undone": await _land(supervisor, changeset, [way_back], parent, is_merge=False)}
+        along = []
+        if work.state is not WorkState.APPLIED:
+            merge = record.merges.pop()
+            record.merged_from.remove(merge["start"])
+            along = merge["along"]
+        if work.state in (WorkState.APPLIED, WorkState.MERGED):
+            work.state = WorkState.UNDONE
+        else:  # it has worked on since, so a merge would not bring this back
+            reply["patch"] = patch = record.path(f"undone-{len(record.merges) + 1}.patch")
+            await changeset.store.write_patch(way_back[::-1], patch)
+    for dependency_id in along:
+        with suppress(Error):
+            async with supervisor.holding(dependency_id) as dependency:
+                if dependency.work.state is WorkState.MERGED and len(dependency.merged_from) > len(dependency.merges):
+                    dependency.merged_from.pop()
+                    dependency.work.state = WorkState.UNDONE
+    return reply
+
+
+WHY_NO_UNDO = {
+    WorkState.NONE: "it changed nothing that was recorded",
+    WorkState.UNDONE: "it is undone already",
+    WorkState.MERGED: "its work went in with a task that depends on it, or under version 0.2",
+}
+
+
+async def _land(
+    supervisor: Supervisor, changeset: Changeset, steps: Sequence[Step], parent: Run | None, *, is_merge: bool
+) -> list[str] | bool:
+    """Returns the files that changed, for a reply; True if there are none."""
+    record = changeset.record
+    claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, supervisor.id)
+    async with turn_at(record.project):
         try:
-            merged, conflicts = await worktree.merge(partial(_claim_for_merge, supervisor, claim, parent))
+            names = await changeset.land(steps, partial(_claim_for_merge, supervisor, claim, parent), is_merge=is_merge)
         finally:
             supervisor.admission.leave(claim.holder)
-        if conflicts:
-            worktree.facts["conflicts"] = conflicts
-            return {"conflicts": abridged(conflicts, 50), "hint": "nothing changed; send_message has it redone"}
-        await worktree.remove("merged")
-    await _tidy_after_merge(supervisor, record)
-    return without_empty({"merged": abridged(merged, 50) or True, "warning": worktree.caveat})
+            if parent and parent.tracker:
+                parent.tracker.after(claim.holder)
+    return abridged(names, 50) or True
 
 
 async def _claim_for_merge(supervisor: Supervisor, claim: Claim, parent: Run | None, paths: list[str]) -> None:
     if parent and paths:  # an agent's merge is its edit
-        allowed, reason = await parent.warden.permit(Action("Edit", claim.root, paths=tuple(paths)))
+        allowed, reason = await parent.permit(Action("Edit", claim.root, paths=tuple(paths)), claim.holder)
         if not allowed:
             raise Error(reason)
     claim = claim._replace(standing=Standing.PASSING, files=paths, ancestors=parent.lineage if parent else ())
@@ -8488,17 +10649,17 @@ async def _claim_for_merge(supervisor: Supervisor, claim: Claim, parent: Run | N
 
 async def _tidy_after_merge(supervisor: Supervisor, merged: Record) -> None:
     """Its rivals have lost, and the work of its dependencies has gone in with its own."""
-    contained = merged.worktree["contains"]
+    contained = merged.work.contains
     for agent_id in {*merged.rivals, *contained} - {merged.id}:
         with suppress(Error):
             async with supervisor.holding(agent_id) as other:
-                worktree = Worktree(other)
-                worktree.insist_on_vacancy()
-                await worktree.refresh()
-                if worktree.is_open and agent_id not in contained:
-                    await worktree.remove("kept")
-                elif worktree.is_open and worktree.facts["tree"] == contained[agent_id][1]:
-                    await worktree.remove("merged")
+                copy = Copy(other)
+                copy.insist_on_vacancy()
+                await copy.refresh()
+                if copy.is_open and agent_id not in contained:
+                    await copy.remove(WorkState.KEPT)
+                elif other.awaits_merge and agent_id in contained and copy.work.tree == contained[agent_id][1]:
+                    await copy.remove(WorkState.MERGED)
 
 
 # ==== Reports =========================================================================================================
@@ -8568,11 +10729,12 @@ def live_entry(record: Record) -> Json:
 
 
 def end_record(record: Record, *, verbose: bool, budget: int = REPLY_BUDGET) -> Json:
-    facts = record.worktree
-    state = "unmerged" if record.may_hold_work else "empty" if facts.get("state") == "open" else facts.get("state")
+    work = record.work
+    state = "unmerged" if record.may_hold_work else "empty" if work.state is WorkState.OPEN else work.state.value
+    has_diff = work.state not in (WorkState.NONE, WorkState.REMOVED) and not work.is_read_only
     details = {
         "files_changed": abridged(record.files_changed, 20),
-        "diff": {"lines": facts.get("lines", 0), "state": state} if state not in (None, "removed") else None,
+        "diff": {"lines": work.lines, "state": state} if has_diff else None,
         "usage": {key: value for key, value in record.usage.items() if value},
         "denied": record.denied,
         "checks": record.checks[-10:],
@@ -8598,7 +10760,7 @@ def contest_result(supervisor: Supervisor, contestant: Record) -> Json:
         return {}
     if valid := list(filter(is_valid, rivals)):
         by_time = contestant.pick == "first_valid"
-        return {"winner": min(valid, key=lambda rival: rival.ended if by_time else rival.worktree["lines"]).id}
+        return {"winner": min(valid, key=lambda rival: rival.ended if by_time else rival.work.lines).id}
     without_error = {Status.FINISHED: "the diff is empty", Status.INTERRUPTED: "it was interrupted"}
     reasons = {rival.nickname: without_error.get(rival.status) or rival.error["message"] for rival in rivals}
     return {"no_winner": {name: clip(reason, 100) for name, reason in reasons.items()}}
@@ -9061,23 +11223,24 @@ LAUNCH_ARGUMENTS = {
     "read_only": about(BOOLEAN, "Deny all writes"),
     "write_paths": about(NAMES, "Files or folders it may edit unasked; no others"),
     "allow": about(NAMES, "Rules to grant, such as Bash(pytest:*) or Edit"),
-    "isolation": about(one_of("worktree"), "Edit freely in its own git worktree; then merge_agent"),
+    "isolation": about(one_of("worktree"), "Edit freely in its own copy; then merge_agent"),
+    "base": about({**TEXT, "maxLength": 500}, "Commit to start that from"),
     "checks": about(
         {**STRINGS, "maxItems": 20}, "Commands that must pass at the end; unsandboxed unless placement is set"
     ),
-    "repairs": about(OFFSET, "Times a failed check goes back to it; default 1"),
-    "max_diff_lines": about(COUNT, "Limit on a worktree's diff"),
+    "repairs": about(OFFSET, "Tries after a failed check; default 1"),
+    "max_diff_lines": about(COUNT, "Limit on its diff"),
     "forbidden_paths": about(NAMES, "Paths that diff must not touch"),
     "output_schema": about({"type": "object"}, "JSON Schema for the answer"),
     "provider": one_of(*PROVIDER_NAMES),
-    "model": about({**TEXT, "maxLength": 200}, "Needs provider and model-selection-mode, as does effort"),
+    "model": about({**TEXT, "maxLength": 200}, "Like effort, needs provider and model-selection-mode"),
     "effort": one_of(*EFFORTS),
-    "deadlock": about(BOOLEAN, "Use the strongest models, after two failed tries"),
-    "profile": about(LABEL, "An agent defined in .claude/agents"),
+    "deadlock": about(BOOLEAN, "Strongest models, after two failed tries"),
+    "profile": about(LABEL, "One from .claude/agents"),
     "can_delegate": about(BOOLEAN, "May launch agents itself"),
     "placement": about(LABEL, "sandbox, or one named in config"),
-    "queue": about(BOOLEAN, "Wait for a slot if all are taken"),
-    "key": about({**TEXT, "maxLength": 200}, "A repeat of this launch returns the same agent"),
+    "queue": about(BOOLEAN, "Wait if no slot is free"),
+    "key": about({**TEXT, "maxLength": 200}, "A repeat returns the same agent"),
     "timeout_s": AMOUNT,
     "max_cost_usd": AMOUNT,
 }
@@ -9123,7 +11286,7 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
         ),
         "defaults": about({"type": "object"}, "Arguments for every task"),
         "fail_fast": about(BOOLEAN, "After a failure start no more"),
-        "pick": about(one_of("smallest_diff", "first_valid"), "Run them as rivals in worktrees and name a winner"),
+        "pick": about(one_of("smallest_diff", "first_valid"), "Run as rivals in copies; name a winner"),
         "wait_s": WAIT_S,
     },
     "tasks",
@@ -9194,7 +11357,7 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
             path = await current_patch(call, record, refresh=not offset)
         text, next_offset = page(path, offset, REPLY_BUDGET)
         return paged({"id": record.id, "status": status_word(record), "text": text}, next_offset)
-    place = without_empty({"effort": record.effort, "worktree": Worktree(record).is_open and Worktree(record).path})
+    place = without_empty({"effort": record.effort, "worktree": Copy(record).is_open and Copy(record).path})
     if record.is_live:
         mark_shown(call.supervisor, record)
         return live_entry(record) | place | {"idle_seconds": round(time.time() - record.active)}
@@ -9203,21 +11366,21 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
 
 
 async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
-    worktree = Worktree(record)
-    if not record.worktree:
-        raise Error(f"{record.label} has no worktree, so no diff; files_changed names what it edited")
-    draft = record.path("draft.patch")
+    copy, draft = Copy(record), record.path("draft.patch")
     if not refresh:  # a later page is of the patch that the first was of
-        return draft if os.path.exists(draft) else worktree.patch_path
-    if record.is_live and worktree.is_open:
-        await worktree.write_draft(draft)
+        return draft if os.path.exists(draft) else copy.patch_path
+    if record.work.state is WorkState.APPLIED:  # its run may be live, or have been cut short
+        await copy.store.write_patch((record.work.base, record.work.tree), draft)
+        return draft
+    if record.is_live and copy.is_open and not record.work.git:
+        await copy.write_draft(draft)
         return draft
     remove_file(draft)
-    if worktree.is_open:
-        with suppress(Busy, *([Stranded] if file_size(worktree.patch_path) else [])):
+    if copy.is_open:
+        with suppress(Busy):
             async with call.supervisor.holding(record.id) as held:
-                await Worktree(held).refresh()
-    return worktree.patch_path
+                await Copy(held).refresh()
+    return copy.patch_path
 
 
 @tool(
@@ -9332,18 +11495,29 @@ async def list_agents(call: Call, arguments: Json) -> Json:
 
 @tool(
     "merge_agent",
-    "Apply a worktree agent's diff to the working tree, all or nothing. Commits nothing.",
-    {"agent_id": TEXT, "discard": about(BOOLEAN, "Throw the work away instead")},
+    "Apply an isolated agent's diff to the working tree, all or nothing.",
+    {
+        "agent_id": TEXT,
+        "discard": about(BOOLEAN, "Drop the work instead"),
+        "undo": about(BOOLEAN, "Reverse its merge or direct edits"),
+    },
     "agent_id",
 )
 async def merge_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
-    return await merge_work(call.supervisor, record.id, discard=arguments.get("discard", False), parent=call.parent)
+    if arguments.get("undo") and arguments.get("discard"):
+        raise Error("give undo or discard, not both")
+    try:
+        if arguments.get("undo"):
+            return await undo_work(call.supervisor, record.id, call.parent)
+        return await merge_work(call.supervisor, record.id, discard=arguments.get("discard", False), parent=call.parent)
+    except Clash as clash:
+        return {"conflicts": abridged(clash.names, 50), "hint": "nothing changed"}
 
 
 @tool(
     "rate_agent",
-    "Score an agent's work, 0 to 1, for statistics.",
+    "Score its work, 0 to 1, for statistics.",
     {"agent_id": TEXT, "score": {**SECONDS, "maximum": 1}, "note": {**STRING, "maxLength": 2000}},
     "agent_id",
     "score",
@@ -10534,8 +12708,8 @@ def _remarks(record: Record, *, has_lost: bool) -> Iterator[str]:
         yield f"{record.error['kind']}: {one_line(record.error['message'], 900)}"
     if record.has_unmerged_work and not has_lost:
         yield f"to apply it{' anyway' if record.error else ''}, run `{NAME} merge {record.id}`"
-    elif record.worktree.get("state") in ("merged", "discarded"):  # a key found it
-        yield f"its work is already {record.worktree['state']}"
+    elif record.work.state in (WorkState.MERGED, WorkState.DISCARDED):  # a key found it
+        yield f"its work is already {record.work.state.value}"
 
 
 def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Namespace, *, is_batch: bool) -> int:
@@ -10745,7 +12919,7 @@ async def deny_command(call: Call, options: argparse.Namespace) -> int:
 
 @command(AGENT)
 async def diff_command(call: Call, options: argparse.Namespace) -> int:
-    """print the patch of a worktree agent"""
+    """print an agent's patch"""
     patch = read_bytes(await current_patch(call, call.find(options.id), refresh=True))
     sys.stdout.buffer.write(to_bytes(printable(to_text(patch))) if sys.stdout.isatty() else patch)
     return 0
@@ -10755,12 +12929,24 @@ async def diff_command(call: Call, options: argparse.Namespace) -> int:
 async def merge_command(call: Call, options: argparse.Namespace) -> int:
     """apply a worktree agent's work to the working tree"""
     reply = await call_tool(call, "merge_agent", {"agent_id": options.id, "discard": options.discard})
+    return await _report_landing(options, reply, f"; use --discard, or `{NAME} send {options.id} 'Redo it'`")
+
+
+@command(AGENT, AS_JSON)
+async def undo_command(call: Call, options: argparse.Namespace) -> int:
+    """reverse an agent's merge, or its work in place; what you did since stays"""
+    reply = await call_tool(call, "merge_agent", {"agent_id": options.id, "undo": True})
+    return await _report_landing(options, reply, f"; `{NAME} diff {options.id}` shows what to take out by hand")
+
+
+async def _report_landing(options: argparse.Namespace, reply: Json, cure: str) -> int:
     word, names = next(iter(reply.items()))
     line = f"{word}: {', '.join(names)}" if isinstance(names, list) else "the diff is empty" if names is True else word
-    report(options, reply, filter(None, (line, reply.get("warning"))))
+    kept = f"the work is kept in {reply['patch']}" if "patch" in reply else ""
+    report(options, reply, filter(None, (line, reply.get("warning"), kept)))
     await empty_trash()
     if "conflicts" in reply:
-        raise Error(f"nothing was changed; use --discard, or `{NAME} send {options.id} 'Redo it'`")
+        raise Error(f"nothing was changed{cure}")
     return 0
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from lab.world import CLIS, PROVIDERS, World
@@ -50,6 +51,26 @@ def both(install):
 @pytest.fixture
 def standin(world):
     world.install("standin")
+
+
+@pytest.fixture
+def as_user(world):
+    """Makes the product run as a user who is not root, and who may or may not make namespaces."""
+
+    def as_user(*, may_mount=True):
+        need(shutil.which("bwrap"), "bubblewrap")
+        limits = [] if may_mount else ["--disable-userns"]
+        user = ["--unshare-user", *limits, "--uid", "1000", "--gid", "1000", "--cap-drop", "ALL"]
+        world.command = ["bwrap", *user, "--dev-bind", "/", "/", "--die-with-parent", *world.command]
+
+    return as_user
+
+
+@pytest.fixture(params=["mounts", "mounts as a user", "no mounts"])
+def machine(request, as_user):
+    if request.param != "mounts":
+        as_user(may_mount=request.param != "no mounts")
+    return request.param
 
 
 @pytest.fixture

@@ -113,7 +113,7 @@ def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, in
     os.environ["PATH"] += f":{folders[1]}"
     plan = product.loop.run(product.new_supervisor().planner().plan({"prompt": "x", "cwd": str(world.project)}))
     driver = product.CodexDriver(
-        product.session_for(plan, product.Record("0" * 8, ""), product.Route("codex", "", ""), [])
+        product.session_for(plan, product.Record("0" * 8, ""), product.Route("codex", "", ""), [], {})
     )
     for number, folder in enumerate(folders):
         request = {"command": f"{folder}/bash -c ':;ls'"}

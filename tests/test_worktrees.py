@@ -1,40 +1,14 @@
 """Worktrees, checks, rivals and merges, in real repositories."""
 
-import os
 import re
 import stat
 from pathlib import Path
 
 import pytest
 from lab.client import ToolError, eventually
+from lab.copies import LINES, assert_nothing_stray, contents, isolated, tree_of
 from lab.model import script
-from lab.world import REPOSITORY, SECRET
-
-LINES = "".join(f"line {n}\n" for n in range(1, 21))
-
-
-def isolated(host, command, **arguments):
-    return host.run(script({"force": command}, "done"), isolation="worktree", **arguments)
-
-
-def tree_of(host, agent):
-    return Path(host.call("poll_agent", agent_id=agent)["worktree"])
-
-
-def contents(root):
-    paths = [path for path in root.rglob("*") if ".git" not in path.parts[len(root.parts) :]]
-    files = [path for path in paths if path.is_symlink() or not path.is_dir()]
-    return {
-        p.relative_to(root): os.readlink(p) if p.is_symlink() else (p.read_bytes(), os.access(p, os.X_OK))
-        for p in files
-    }
-
-
-def assert_nothing_stray(world):
-    assert len(world.git("worktree", "list").splitlines()) == 1
-    assert world.git("for-each-ref", "--format=%(refname)") == "refs/heads/main\n"
-    eventually(lambda: not list((world.config_home / "worktrees").iterdir()))
-    assert not list(world.project.glob(".git/subagent*")) and not list(world.project.glob(".git/worktrees/*"))
+from lab.world import SECRET
 
 
 def test_three_rivals_over_both_clis_and_the_winner_is_merged(world, both, host):
@@ -239,6 +213,7 @@ def test_a_merge_never_overwrites_an_ignored_file_or_a_claimed_one(world, standi
     assert (
         host.call("merge_agent", agent_id=agent)["conflicts"] == ["local.cfg"] and world.read("local.cfg") == "mine\n"
     )
+    (world.project / "local.cfg").unlink()
     host.launch(script({"await": "never"}), name="owner", write_paths=[".gitignore"])
     with pytest.raises(ToolError, match="held by owner"):
         host.call("merge_agent", agent_id=agent)
@@ -347,7 +322,7 @@ def test_twenty_launches_from_two_servers_leave_twenty_worktrees_and_then_nothin
         host.begin_call("launch_agent", prompt=p, isolation="worktree", wait_s=90) for host, p in zip(hosts, prompts)
     ]
     ids = [host.result(call)["agent_id"] for host, call in zip(hosts, calls)]
-    assert len(world.git("worktree", "list").splitlines()) == 21
+    assert len({tree_of(hosts[0], agent) for agent in ids}) == 20
     calls = [host.begin_call("merge_agent", agent_id=ids[n], discard=n >= 10) for n, host in enumerate(hosts)]
     assert [next(iter(host.result(call))) for host, call in zip(hosts, calls)] == ["merged"] * 10 + ["discarded"] * 10
     assert sorted(world.git("status", "--porcelain").split()[1::2]) == [f"f{n}" for n in range(10)]
@@ -361,12 +336,9 @@ def test_outside_git_it_is_an_error_and_a_repository_with_no_commit_works(world,
     assert host.call("merge_agent", agent_id=isolated(host, "touch a")["id"]) == {"merged": ["a"]}
 
 
-def test_submodules_give_a_warning_and_nested_repositories_are_never_lost(world, standin, host):
+def test_a_repository_that_the_agent_made_is_never_lost(world, standin, host):
     world.commit()
     world.git("clone", "-q", ".", "../library")
-    world.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", str(world.root / "library"), "library")
-    assert "submodule" in isolated(host, "touch a")["warnings"][0]
-    assert "submodule" in host.run(script({"write": "library/x", "text": ""}, "ok"), isolation="worktree")["denied"][0]
     end = isolated(host, f"git clone -q {world.root}/library inner", repairs=0)
     with pytest.raises(ToolError, match="repository of its own"):
         host.call("merge_agent", agent_id=end["id"])
@@ -408,25 +380,6 @@ def test_prune_keeps_unmerged_work_even_if_it_was_interrupted(world, standin, ho
     host.kill()
     assert world.cli("prune").stdout == f"removed 1 worktree(s) and 2 past agent(s)\nkept: {agent}\n"
     assert world.cli("merge", agent).stdout == "merged: a\n" and world.read("a") == "precious\n"
-
-
-def test_the_documented_way_to_get_dependencies_into_a_worktree(world, standin, host):
-    page = (REPOSITORY / "docs/worktrees.md").read_text()
-    include = re.search(r"```gitignore\n(.*?)```", page, re.S)[1]
-    checks = re.search(r'"checks": \["(npm test)", "(.*?)"\]', page).groups()
-    test = "import unittest, dep, app\nclass T(unittest.TestCase):\n  def test(self): assert app.V == dep.V\n"
-    package = {"scripts": {"test": "checker"}}
-    world.commit(
-        {".gitignore": "node_modules\n.venv\n", "package.json": package, "test_app.py": test, "app.py": "V = 0"}
-    )
-    world.write(".worktreeinclude", include)
-    world.write("node_modules/c/cli.js", "#!/usr/bin/env node\nrequire('fs').statSync('made')").chmod(0o755)
-    (world.project / "node_modules/.bin").mkdir()
-    (world.project / "node_modules/.bin/checker").symlink_to("../c/cli.js")
-    world.execute("python3", "-m", "venv", "--without-pip", ".venv")
-    world.write(next(world.project.glob(".venv/lib/*/site-packages")) / "dep.py", "V = 1")
-    end = isolated(host, "touch made; echo V = 1 > app.py", checks=checks)
-    assert (end["status"], end["files_changed"]) == ("finished", ["app.py", "made"])
 
 
 def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
@@ -518,7 +471,7 @@ def test_a_reviewer_is_told_how_to_see_the_work_that_it_depends_on(world, standi
     host.call("launch_agents", tasks=[writer, reviewer])
     told = eventually(lambda: world.has("../prompts") and world.read("../prompts").splitlines()[1:])[0]
     assert "changed zebra and answered" in told
-    words = re.search(r"`git (diff \w+ HEAD)`", told)[1].split()
+    words = re.search(r"`git (diff \w+ \w+)`", told)[1].split()
     assert world.git(*words, "--name-only", cwd=tree_of(host, "reviewer")) == "zebra\n"
 
 

@@ -18,7 +18,8 @@ def send(**message):
 
 
 def is_allowed(tool, given, inbox):
-    send(type="control_request", request_id="q", request={"subtype": "can_use_tool", "tool_name": tool, "input": given})
+    request = {"subtype": "can_use_tool", "tool_name": tool, "input": given, "tool_use_id": "call"}
+    send(type="control_request", request_id="q", request=request)
     for message in map(json.loads, sys.stdin):
         if message["type"] == "control_response":
             return message["response"]["response"]["behavior"] == "allow"
@@ -67,6 +68,8 @@ def play(steps, inbox):
             send(**step["emit"])
         elif "flood" in step:
             flood(step["flood"], step["line"])
+        if step.keys() & {"write", "sh", "tool"}:
+            send(type="user", message={"content": [{"type": "tool_result", "tool_use_id": "call"}]})
         while "await" in step and not os.path.exists(step["await"]):
             time.sleep(step.get("every", 0.02))
         time.sleep(step.get("sleep", 0))
