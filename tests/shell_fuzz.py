@@ -186,11 +186,11 @@ def state_of(world):
 
 def compare(world, policy, seed, count):
     """Returns how many commands were called safe, and those of them that were not."""
-    rng, lookout, faults, safe = random.Random(seed), product.Lookout(policy), [], 0
+    rng, gate, faults, safe = random.Random(seed), product.Gate(policy), [], 0
     before = state_of(world)
     for _ in range(count):
         line = command_line(rng)
-        if product.loop.run(lookout.judge(product.Action("Bash", policy.cwd, line))).word != "allow":
+        if product.loop.run(gate.judge(product.Action("Bash", policy.cwd, line))).word != "allow":
             continue
         safe += 1
         environment = world.env | {"API_TOKEN": SECRET}
@@ -205,7 +205,7 @@ def compare(world, policy, seed, count):
 
 def policy_for(world):
     root = str(world.project)
-    return product.base_policy(root, root, product.load_config(), product.load_rules(root, root))
+    return product.base_policy(root, root, product.load_config(list(product.PROVIDERS)), product.load_rules(root, root))
 
 
 if __name__ == "__main__":

@@ -75,8 +75,8 @@ class Soak:
     def tear_a_write(self):
         """Leave what a process killed in the middle of a write would."""
         state, agent = self.world.config_home / "state", self.rng.choice(list(self.answers))
-        (state / "agents" / agent / ".torn.tmp").write_text('{"version":1,"sta')
-        for path in (*state.glob("projects/*/history.jsonl"), state / "outcomes.jsonl"):
+        journal = state / "agents" / agent / "events.jsonl"
+        for path in (*state.glob("projects/*/history.jsonl"), state / "outcomes.jsonl", journal):
             with path.open("a") as rows:
                 rows.write('\n{"version":1,"id":"ab')
         self.faults["torn writes"] += 1

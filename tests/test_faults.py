@@ -67,11 +67,11 @@ def test_codex_agents_share_one_process_which_is_let_go(world, install):
 
 
 def test_a_codex_that_has_dropped_the_lighter_history_still_starts():
-    driver = product.CodexDriver(product.Session("tag", "/", "/", product.Route("codex", "", "")))
-    driver.begin(driver.session.route)
-    refused = driver.events.pop().message
+    driver = product.CodexDriver(product.ConversationOptions("tag", "/", "/", product.Route("codex", "", "")))
+    driver.begin(driver.options.route)
+    refused = driver.outputs.pop().message
     driver.receive({"id": refused["id"], "error": {"code": -32600, "message": "unknown variant `legacy`"}})
-    [retried] = (event.message for event in driver.events)
+    [retried] = (event.message for event in driver.outputs)
     assert retried["method"] == "thread/start" and retried["params"] | {"historyMode": "legacy"} == refused["params"]
     assert "historyMode" not in retried["params"]
 

@@ -18,10 +18,10 @@ def gate(world, inside):
     world.plant_secrets()
 
     def verdict(text, tool="Bash", **launch):
-        policy = product.granting(shell_fuzz.policy_for(world), launch)
+        policy = product.granting(shell_fuzz.policy_for(world), product.Task("x", **launch))
         is_file_tool = tool in (*product.READ_TOOLS, *product.EDIT_TOOLS)
         action = product.Action(tool, policy.cwd, *(("", (text,)) if is_file_tool else (text,)))
-        found = product.loop.run(product.Lookout(policy).judge(action))
+        found = product.loop.run(product.Gate(policy).judge(action))
         return "person" if found.level is product.Level.ESCALATE else found.word
 
     return verdict

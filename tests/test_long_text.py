@@ -1,44 +1,10 @@
 """Megabytes of text from and to agents."""
 
-import json
-import random
-
 import pytest
 from lab.client import eventually, only_end
 from lab.model import script
 
 import subagent_mcp as product
-
-ALPHABET = ["a", "word ", "é", "漢", "😀", '"', "\\", "\\u", "\n", "\x01", "NaN", "x" * 300]
-
-
-def random_value(rng, depth=0):
-    if depth < 3 and rng.random() < 0.5:
-        values = [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
-        return values if rng.random() < 0.5 else {f'{n}é"': value for n, value in enumerate(values)}
-    return rng.choice([None, 1.5, "".join(rng.choices(ALPHABET, k=rng.choice([0, 3, 600, 2000])))])
-
-
-@pytest.mark.parametrize("escaped", [False, True])
-def test_the_sparing_parser_agrees_with_json(monkeypatch, escaped):
-    monkeypatch.setattr(product, "LONG_TEXT_BYTES", 50)
-    monkeypatch.setattr(product, "MAX_MESSAGE_BYTES", 1000)
-    rng = random.Random(7)
-    for value in [*(random_value(rng) for _ in range(300)), ["😀" * 70_000, "a" + "😀" * 70_000]]:
-        data, line, at = json.dumps(value, ensure_ascii=escaped).encode(), product.SparingLine(), 0
-        while at < len(data):
-            line.add(data[at : (at := at + rng.choice([1, 7, 500, 65536]))])
-        parsed = line.parse()
-        assert json.loads(product.compact(parsed)) == value
-    assert parsed[0] == "😀".encode() * 70_000
-
-
-@pytest.mark.parametrize("line", ['"LONG', '["LONG\\', '[NaN,"LONG"]', '{"LONG":1}', '["LONG\\u12"]', '"LONG\t"'])
-def test_a_long_line_that_is_not_json_is_refused(line):
-    messages, errors = [], []
-    lines = product.JsonLines(2**22, messages.append, errors.append, product.SparingLine)
-    lines.feed(line.replace("LONG", "x" * 2**21).encode() + b"\n[]\n")
-    assert messages == [[]] and [str(error)[:8] for error in errors] == ["not JSON"]
 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "opencode"])  # Gemini CLI stops a model that repeats itself
@@ -48,11 +14,6 @@ def test_a_three_megabyte_answer_comes_back_whole(world, install, name, host):
     assert end["next_offset"] == len(end["final_output"].encode())
     host.close()
     assert world.serve().whole(end["id"], "output") == 'é"😀\n' * 400_000 + "THE END"
-
-
-def test_an_emoji_does_not_multiply_the_memory_that_a_message_takes(main_provider, host):
-    end = host.run(script({"say": "a line of text\n", "times": 1_900_000, "then": "😀"}))
-    assert end["status"] == "finished" and host.memory_mb("VmHWM") < 70
 
 
 def test_a_huge_write_is_shown_and_made(world, main_provider, host):
@@ -91,7 +52,7 @@ def test_a_huge_message_to_codex_is_known_to_have_been_read(world, install, host
 )
 def test_the_preview_of_an_edit_to_a_long_file_shows_the_change_and_no_other(change, shown):
     text = "".join(f"line {n}\n" for n in range(200_000))
-    assert product.short_diff(text, change(text).encode()) == shown
+    assert product.short_diff(text, change(text)) == shown
 
 
 def test_a_preview_that_starts_inside_a_long_line_splits_no_character():

@@ -100,10 +100,19 @@ def test_a_newer_tag_at_the_git_source_is_mentioned_once(world, standin, form, s
         assert "notice" not in hosts[0].call("wait") and not world.has("../git-calls")
 
 
-def test_the_outline_refuses_a_reference_that_points_down(world):
-    text = '"""1. A\n2. B"""\n# ==== A ==\ndef f():\n    return g()\n# ==== B ==\ndef g():\n    return 1\n'
+@pytest.mark.parametrize(
+    ("part", "line", "fault"),
+    [
+        ("Part 3: Model", "x = run_program", "in Model, may not use run_program from Runtime"),
+        ("Part 8: Workspace", "x = Run", "in Workspace, may not use Run from Owner"),
+        ("Part 10: Owner", "x = 'codex'", "in Owner, names a provider"),
+    ],
+)
+def test_the_outline_holds_each_part_to_its_rules(world, part, line, fault):
+    text = (REPOSITORY / "subagent_mcp.py").read_text().replace(f"# {part}\n", f"# {part}\n{line}\n")
     done = world.execute(sys.executable, REPOSITORY / "scripts/outline", world.write("m.py", text))
-    assert done.returncode == 1 and "line 5 uses g" in done.stderr
+    assert done.returncode == 1
+    assert fault in done.stderr
 
 
 def test_the_demo_runs(world, both):

@@ -111,14 +111,14 @@ def test_codex_leaves_no_mount_points_behind_when_it_is_killed(world, install, h
 def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, inside):
     folders = [world.bin, world.project / "bin", world.root / "elsewhere"]
     os.environ["PATH"] += f":{folders[1]}"
-    plan = product.loop.run(product.new_supervisor().planner().plan({"prompt": "x", "cwd": str(world.project)}))
+    plan = product.loop.run(product.new_owner().planner().plan(product.Task("x", str(world.project))))
     driver = product.CodexDriver(
-        product.session_for(plan, product.Record("0" * 8, ""), product.Route("codex", "", ""), [], {})
+        product.conversation_options(plan, product.Journal("0" * 8), product.Route("codex", "", ""), [], {})
     )
     for number, folder in enumerate(folders):
         request = {"command": f"{folder}/bash -c ':;ls'"}
         driver.receive({"id": number, "method": "item/commandExecution/requestApproval", "params": request})
-    assert [event.action.text == "ls" for event in driver.events] == [True, False, False]
+    assert [event.action.text == "ls" for event in driver.outputs] == [True, False, False]
 
 
 def test_an_approved_commit_and_package_install_work(world, main_provider, host):

@@ -159,7 +159,7 @@ def test_the_channel_to_a_server_is_closed_to_others(world, standin, host):
     assert (world.slots.stat().st_mode & 0o777, contact.stat().st_mode & 0o777) == (0o700, 0o600)
     with socket.socket(socket.AF_UNIX) as visitor:
         visitor.connect(json.loads(contact.read_text())["address"])
-        request = {"secret": "guess", "tool": "kill_agent", "arguments": {"agent_id": agent}, "by_person": True}
+        request = {"id": 1, "method": "kill", "params": {"secret": "guess", "agent_id": agent}}
         visitor.sendall(json.dumps(request).encode() + b"\n")
         assert visitor.recv(99) == b""
     assert host.status(agent) == "processing"
