@@ -2170,10 +2170,10 @@ class Git:
         return os.fsdecode(outcome.stdout).removesuffix("\n")
 
 
-def repository_git(checkout: str) -> Git:
+def repository_git(checkout: str, *settings: str) -> Git:
     """For questions about a repository that is not ours: git takes no lock, and fetches nothing."""
     place = {"GIT_DIR": os.path.join(checkout, ".git"), "GIT_WORK_TREE": checkout}
-    return Git(checkout, GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", **place)
+    return Git(checkout, *settings, GIT_OPTIONAL_LOCKS="0", GIT_ALLOW_PROTOCOL="none", **place)
 
 
 def git_quoted(text: str) -> str:
@@ -2338,6 +2338,7 @@ class Work:
         self.nested: list[str] = []  # the repositories of the copy: "" for the top one, "lib/" for one inside it
         self.is_read_only = False
         self.is_being_checked = False
+        self.is_acting = False  # in place: an action is under way, or was when its owner died
         self.repositories: list[str] = []  # that the agent made; they cannot be merged
         self.ignored: list[str] = []  # files that it wrote and git ignores: in no diff, but they outlive the copy
         self.strays: list[str] = []  # the same for its branches and stash
@@ -3109,6 +3110,7 @@ def rows_from_format_1(agent_id: str, *, with_log: bool) -> bytes:
     events += (from_json(FailedOver, attempt) for attempt in old["failover_from"])
     events += (from_json(Checked, check | {"position": at}) for at, check in enumerate(old["checks"]))
     rows = [event_row(event, old["started"], is_logged=True) for event in events]
+    rows.append(event_row(Spent(), old["active"]))  # for the time of its last sign of life
     if with_log:
         rows.append(event_row(Logged(text=to_text(read_bytes(log_path))), old["active"]))
     if Status(old["status"]) not in LIVE:
@@ -3731,6 +3733,7 @@ class Effect:
         self.writes: list[str] = []
         self.overwrites: list[str] = []  # the writes that keep nothing of what was there
         self.removes: list[str] = []  # the writes that delete or move away
+        self.cleans: list[str] = []  # where it deletes untracked files
         self.new_folders: list[str] = []
         self.thinned_folders: list[str] = []  # some files under them are deleted
         self.removed_trees: list[str] = []
@@ -3976,6 +3979,10 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
         "apply": has("--check") and not has("--apply"),
     }
     effect.rewrites_tree = verb in GIT_REWRITES and not leaves_files_alone.get(verb)
+    if verb == "clean" and effect.rewrites_tree:
+        effect.cleans += effect.paths(
+            ["."] if has("-e", "--exclude") or "*" in "".join(operands) else operands or ["."]
+        )
     if verb in ("mv", "rm") and not has("--cached"):
         effect.note_writes(operands)
         effect.removed_trees += effect.writes if verb == "rm" and has("-r") else []
@@ -7617,7 +7624,7 @@ class Scanner:
         self.listing = Listing()
         self.stand_ins: dict[str, Entry] = {}  # those that it has made
         self.repositories: Sequence[str] | None = None  # the only ones to look into
-        self.left_out: Container[str] = ()  # files and folders that never enter a snapshot
+        self.left_out: Container[str] = ()  # files and folders that enter a snapshot only if git tracks them
         self.sparse: Container[str] = ()
         self.stores_all = False  # for work that must be kept, whatever its size
         self.first_tree = ""  # if given, only its files stay in the snapshots once git ignores them
@@ -7735,7 +7742,10 @@ class Scanner:
         known = set(split_names(await git("ls-files", "-z")))
         self.listing = await listed
         visible = self.listing.tracked | self.listing.untracked
-        stale = {name: ABSENT async for name in paced(visible - known) if not self._is_left_out(name)}
+        stale = dict.fromkeys(self.listing.tracked - known, ABSENT)
+        async for name in paced(self.listing.untracked - known):
+            if not self._is_left_out(name):
+                stale[name] = ABSENT
         stale.update({change.path: change.old for change in await parse_changes(await changed)})
         if self.first_tree and known - visible:
             dropped = known.difference(visible, await tree_entries(git, self.first_tree))
@@ -7774,6 +7784,22 @@ class Scanner:
         # Git would leave a stand-in as it is, taking it for a submodule.
         entries.update({name: ABSENT for name in to_read if stale[name].is_stand_in})
         return entries, to_read
+
+
+async def ignored_names(folder: str, rules: str) -> list[str]:
+    """The ignored files and folders, without what is inside those folders."""
+    if not git_folders(folder):
+        return []
+    listing = await repository_git(folder)("ls-files", "-z", "--others", "--ignored", "--directory", rules)
+    names = sorted(split_names(listing))
+    # Git also names a folder that merely holds nothing else, and then goes on to name its files.
+    found, last_folder = [], "\0"
+    for name, following in zip(names, [*names[1:], ""]):
+        is_mere_holder = name.endswith("/") and following.startswith(name) and f"{name}.gitignore" not in names
+        if not is_mere_holder and not name.startswith(last_folder):
+            found.append(name.rstrip("/"))
+            last_folder = name if name.endswith("/") else "\0"
+    return found
 
 
 def copy_index(checkout: str, target: str, git_folder: str) -> bool:
@@ -7865,9 +7891,10 @@ class Landing:
             return True
         if change.old != ABSENT:
             return os.path.isfile(path) and not os.access(path, os.R_OK)
-        occupants = [path] if file_status(path) else list(files_under(path))
-        occupants += filter(file_status, (os.path.join(self._root, name) for name in parent_names(change.path)))
-        return not leaving.issuperset(map(fold, occupants))
+        for name in (*parent_names(change.path), change.path):
+            if file_status(os.path.join(self._root, name)):
+                return fold(os.path.join(self._root, name)) not in leaving
+        return not leaving.issuperset(map(fold, files_under(path)))
 
     @staticmethod
     async def _in_order(changes: Sequence[Change]) -> list[Change]:
@@ -7931,16 +7958,30 @@ def _keep_permissions(old_path: str, new_path: str) -> None:
 # In a copy, each of the user's repositories has a counterpart with the same history, branches, index and config. Its
 # stash, refs and new objects are its own, and its only hooks are ours.
 
-# Notes what the files with uncommitted work hold whenever git acts, and whether git has just rewritten files.
+# Whenever git acts, this notes what the watched files hold. If git has just rewritten files, it also notes which files
+# differ from the index, since git wrote none of those. `moves` gets the entries of HEAD's log that left no change
+# behind, as a hard reset does.
 TRAIL_HOOK = r"""#!/bin/sh
 cat >/dev/null
-root=${0%/.git/hooks/*}
-case ${0##*/}/$1 in post-checkout/* | post-index-change/1) event=moved ;; */prepared) exit ;; *) event=seen ;; esac
-[ -e "$root/.git/refs/stash" ] && event=moved
-export GIT_WORK_TREE="$root" GIT_DIR="$root/.git/subagent-mcp" GIT_INDEX_FILE="$root/.git/subagent-mcp/index"
-git="git -c core.hooksPath=/dev/null -c core.fsmonitor=false"
-cd "$root" && $git update-index --add --remove --replace -z --stdin <"$GIT_DIR/watched" 2>/dev/null
-echo "$event $($git write-tree)" >>"$GIT_DIR/trail"
+root=${0%/.git/hooks/*} git="git -c core.hooksPath=/dev/null -c core.fsmonitor=false"
+ours=$root/.git/subagent-mcp
+cd "$root" || exit 0
+log=$(($(cat .git/logs/HEAD 2>/dev/null | wc -l)))
+case ${0##*/}/$1/$GIT_REFLOG_ACTION in
+  */prepared/*) exit ;;
+  post-index-change/1/*) echo "reset:$log" >>"$ours/moves"; event=wrote ;;
+  post-checkout/*)
+    [ "$3" = 1 ] && $git diff --quiet HEAD && echo "checkout:$((log - 1))" >>"$ours/moves"
+    event=wrote ;;
+  post-index-change/*/?*) event=wrote ;;
+  *) event=seen ;;
+esac
+[ -s "$ours/watched" ] || exit 0
+[ $event = wrote ] && event=$($git ls-files -z -m -o --exclude-standard | $git --git-dir="$ours" hash-object -w --stdin)
+[ $event = seen ] && [ -e .git/refs/stash ] && event=stashed
+export GIT_WORK_TREE="$root" GIT_DIR="$ours" GIT_INDEX_FILE="$ours/index"
+$git update-index --add --remove --replace -z --stdin <"$ours/watched" 2>/dev/null
+echo "$PPID $event $($git write-tree)" >>"$ours/trail"
 """
 PUSH_HOOK = r"""#!/bin/sh
 ours=${0%/hooks/*}/subagent-mcp
@@ -8100,7 +8141,7 @@ class PrivateRepository:
         """The files that hold the user's uncommitted work."""
         if not is_wanted:
             return []
-        git = repository_git(self.theirs)
+        git = repository_git(self.theirs, f"lfs.storage={self.path('lfs')}")  # its filter stores what it reads
         words = ("status", "--porcelain", "-z", "--untracked-files=all", "--no-renames", "--ignore-submodules=all")
         outcome = await git.attempt(*words)
         if outcome.status:  # a filter is broken, so any file may differ
@@ -8111,12 +8152,13 @@ class PrivateRepository:
         """No push may carry the user's ignored files either, and the trail follows the watched ones."""
         append_file(self.own_path("uncommitted"), os.fsencode("\n".join([*ignored, ""])))
         write_file(self.own_path("watched"), join_names(watched))
-        for name in ("post-index-change", "post-checkout", "reference-transaction") if watched else ():
+        for name in ("post-index-change", "post-checkout", "reference-transaction"):
             write_file(self.path("hooks", name), TRAIL_HOOK.encode(), mode=0o700)
 
     async def stray_commits(self) -> list[str]:
         """The branches, tags and stash that hold commits which are neither the user's, nor pushed, nor under HEAD."""
-        known = read_bytes(self.own_path("known"))
+        left_detached = re.findall(rb"\tcheckout: moving from (\w{40,}) to", read_bytes(self.path("logs", "HEAD")))
+        known = read_bytes(self.own_path("known")) + b"".join(commit + b"\n" for commit in left_detached)
         words = ("--stdin", "--ignore-missing", "--format=%S", "--source", "--all", "--not", "HEAD", "--remotes")
         outcome = await self.git.attempt("log", *words, stdin=known)
         return sorted({name.split("/", 2)[-1] for name in to_text(outcome.stdout).split()})
@@ -8143,11 +8185,11 @@ async def link_objects(source: str, target: str) -> None:
 
 
 class Deeds(NamedTuple):
-    """The files that the gate let an agent name, as against what its programs did."""
+    """The files and folders that the gate let an agent name, as against what its programs did."""
 
-    written: Container[str]
-    removed: Container[str]
-    created: Container[str]  # they did not exist at the time
+    written: set[str]
+    removed: set[str]
+    cleaned: set[str]  # by `git clean`; or it was gone when the agent wrote it
 
 
 def deeds_path(root: str, kind: str) -> str:
@@ -8158,8 +8200,9 @@ def deeds_path(root: str, kind: str) -> str:
 def note_deeds(root: str, effects: Sequence[Effect]) -> None:
     written = [path for effect in effects if not effect.removed_trees for path in effect.writes]
     removed = [path for effect in effects for path in effect.removes]
-    created = [path for path in written if not os.path.lexists(path)]
-    for kind, paths in zip(Deeds._fields, (written, removed, created)):
+    cleaned = [path for path in written if not os.path.lexists(path)]
+    cleaned += (path for effect in effects for path in effect.cleans)
+    for kind, paths in zip(Deeds._fields, (written, removed, cleaned)):
         if paths:
             append_file(deeds_path(root, kind), join_names(paths))
 
@@ -8169,25 +8212,32 @@ class Sighting(NamedTuple):
 
     entry: Entry
     is_after_a_move: bool = False
+    is_written_by_git: bool = False
 
 
-def starting_version(
-    start: Entry, sightings: Iterable[Sighting], gits: Container[Entry], *, landed_on: Entry, is_by_hand: bool
-) -> Entry:
-    """Follow one file to the version that its last one was made from.
+class Versions(NamedTuple):
+    """Those of one file that are not the agent's."""
 
-    `gits` are the versions that git can put in the place of `start`, and `landed_on` is the one on the branch that
-    the agent switched to. `is_by_hand` says that the agent's own edit may have led to one of them.
+    start: Entry
+    gits: Container[Entry]  # all that git can put in its place by going back to a commit or to the index
+    committed: Entry  # in the commit that the agent stands on
+
+
+def starting_version(versions: Versions, origin: Entry, sightings: Iterable[Sighting], *, is_by_hand: bool) -> Entry:
+    """Follow one file from its first origin to the version that its last one was made from.
+
+    `is_by_hand` says that the agent's own edit may have led to one of git's versions.
     """
-    origin = landed_on
-    made_from_start = {start}
-    for entry, is_after_a_move in sightings:
+    made_from_start = {versions.start}
+    for entry, is_after_a_move, is_written_by_git in sightings:
         if entry in made_from_start:
-            origin = start  # it was never left, or a stash has brought it back
-        elif entry in gits:
+            origin = versions.start  # it was never left, or a stash has brought it back
+        elif entry in versions.gits:
             if is_after_a_move or not is_by_hand:
                 origin = entry
-        elif origin == start:
+        elif origin == versions.start and is_written_by_git:
+            origin = versions.committed  # git took it from history, which has none of the user's changes
+        elif origin == versions.start:
             made_from_start.add(entry)
     return origin
 
@@ -8201,52 +8251,57 @@ class Attribution:
 
     async def starting_versions(self, changes: Sequence[Change], deeds: Deeds, prefix: str) -> dict[str, Entry]:
         """For the changes that were not made to the version at the start: the version that they were made to."""
-        repository, first, grounds = self._repository, self._repository.first_commit, self._grounds()
+        repository, first = self._repository, self._repository.first_commit
+        grounds, visited = self._grounds()
         switched: set[str] = set()
-        for ground in set(grounds) - {first}:
-            listing = (await repository.git.attempt(*RAW_DIFF, first, ground)).stdout
+        for commit in visited - {first}:
+            listing = (await repository.git.attempt(*RAW_DIFF, first, commit)).stdout
             switched.update(change.path for change in await parse_changes(os.fsdecode(listing)))
         watched = set(split_names(read_bytes(repository.own_path("watched"))))
-        private = os.fsdecode(read_bytes(repository.own_path("uncommitted"))).split("\n")
-        movable = switched.union(watched, private)
+        movable = switched.union(watched, os.fsdecode(read_bytes(repository.own_path("uncommitted"))).split("\n"))
         doubtful = [change for change in changes if change.path in movable]
         if not doubtful:
             return {}
         names = [change.path for change in doubtful]
-        sources = {commit: await self._as_git_writes(commit, names) for commit in {"", first, *grounds}}
+        sources = {commit: await self._as_git_writes(commit, names) for commit in {"", *visited}}
         trail, found = await self._trail(watched.intersection(names)), {}
         async for name, start, end in paced(doubtful):
             gits = {commit: source.get(name, ABSENT) for commit, source in sources.items()}
-            sightings = [*trail.get(name, ()), Sighting(end)]
-            path = prefix + name
-            is_removed = any(each in deeds.removed for each in (path, *parent_names(path)))
-            if path in deeds.created and not is_removed:  # `git clean` runs no hook
-                sightings.insert(-1, Sighting(ABSENT, is_after_a_move=True))
-            landed_on = await self._nearest([gits[each] for each in grounds], end) if name in switched else start
-            is_by_hand = is_removed or (end != ABSENT and path in deeds.written)
-            origin = starting_version(start, sightings, gits.values(), landed_on=landed_on, is_by_hand=is_by_hand)
+            places = {prefix + name, *parent_names(prefix + name), "."}
+            is_removed = not deeds.removed.isdisjoint(places)
+            origin = start
+            if name in switched and grounds != [first]:
+                origin = await self._nearest([gits[commit] for commit in grounds], end)
+            versions = Versions(start, gits.values(), gits[grounds[0]])
+            is_by_hand = is_removed or (end != ABSENT and prefix + name in deeds.written)
+            origin = starting_version(versions, origin, [*trail.get(name, ()), Sighting(end)], is_by_hand=is_by_hand)
+            if origin == start and gits[""] == ABSENT and not deeds.cleaned.isdisjoint(places) and not is_removed:
+                origin = await self._nearest([ABSENT, start], end)  # `git clean` runs no hook
             if origin != start:
                 found[name] = origin
         return found
 
-    def _grounds(self) -> list[str]:
-        """The commits, not of its own making, whose files the agent may have built on; the latest first.
+    def _grounds(self) -> tuple[list[str], set[str]]:
+        """Of the commits that the agent did not make: those whose files it ended on, and those that it may have.
 
-        There are several only after a reset, since git's log does not say whether that left the files alone.
+        It ends on several if it left one by a soft or mixed reset, and took those files along to another.
         """
         first = self._repository.first_commit
-        grounds = [first]
-        grounds_of_own: dict[str, list[str]] = {}
-        for line in to_text(read_bytes(self._repository.path("logs", "HEAD"))).splitlines() if first else ():
-            head, _, action = line.partition("\t")
-            commit = head[len(first) + 1 :].partition(" ")[0]
-            if action.startswith("reset:"):
-                grounds = list(dict.fromkeys((*grounds_of_own.get(commit, [commit]), *grounds)))
-            elif action.startswith("checkout:"):  # this takes along what a reset left uncommitted
-                grounds = list(dict.fromkeys((*grounds_of_own.get(commit, [commit]), *grounds[1:])))
-            elif commit != first:
-                grounds_of_own.setdefault(commit, grounds)
-        return grounds
+        clean_moves = to_text(read_bytes(self._repository.own_path("moves"))).split()
+        grounds, reset_to, is_ahead = [first], {first}, False
+        grounds_of = {first: grounds}  # for each commit that HEAD has been on
+        log = to_text(read_bytes(self._repository.path("logs", "HEAD"))) if first else ""
+        for number, (old, new, action) in enumerate(re.findall(r"(?m)^(\w+) (\w+) [^\t\n]*\t?(\S*)", log)):
+            is_move = action in ("reset:", "checkout:")
+            target = grounds_of.setdefault(new, [new] if is_move else grounds)
+            if f"{action}{number}" in clean_moves:
+                grounds, is_ahead = target, False
+            elif action == "reset:":
+                reset_to.update(target)  # it was a hard one if the hooks were off
+                is_ahead = True
+            elif is_move and old != new:
+                grounds = [*target, *grounds] if is_ahead else target
+        return grounds, reset_to.union(grounds)
 
     async def _nearest(self, versions: Sequence[Entry], end: Entry) -> Entry:
         """The version that shares most lines with the last one."""
@@ -8277,13 +8332,22 @@ class Attribution:
 
     async def _trail(self, names: set[str]) -> dict[str, list[Sighting]]:
         """What `TRAIL_HOOK` saw of these files."""
-        events = re.findall(r"(?m)^(moved|seen) (\w+)$", to_text(read_bytes(self._repository.own_path("trail"))))
+        events = re.findall(r"(?m)^(\d+) (\w+) (\w+)$", to_text(read_bytes(self._repository.own_path("trail"))))
+        # One git command runs the hook several times, and only some of those know that it wrote files.
+        writers = {(command, tree): event for command, event, tree in events if event not in ("seen", "stashed")}
+        events = [(writers.get((command, tree), event), tree) for command, event, tree in events]
         git = Git(self._repository.folder, GIT_DIR=self._repository.own_path(), GIT_ALLOW_PROTOCOL="none")
         trail: dict[str, list[Sighting]] = {name: [] for name in names}
         for (event, tree), _ in itertools.groupby(events if names else ()):
-            entries = await tree_entries(git, tree)
+            entries, written = await tree_entries(git, tree), set[str]()
+            if event not in ("seen", "stashed"):
+                unlike_index = split_names(await git("cat-file", "blob", event))
+                written = names.intersection(entries).difference(unlike_index)
+                ids = "".join(f"{entry.id}\n" for entry in entries.values())  # `git restore` leaves the index alone
+                known = await self._repository.git("cat-file", "--batch-check=%(objectname)", stdin=ids.encode())
+                written.update(name for name, line in zip(entries, known.split("\n")) if " " not in line)
             for name in names:
-                trail[name].append(Sighting(entries.get(name, ABSENT), is_after_a_move=event == "moved"))
+                trail[name].append(Sighting(entries.get(name, ABSENT), event != "seen", name in written))
         return trail
 
 
@@ -8303,14 +8367,22 @@ NOT_NEEDED = (
     r"|.*\.(py[co]|o|obj|class|log|pid|sock|sw[op]|tsbuildinfo)"
 )
 # Where installers write down the path of an environment, or of a project that they installed as editable.
-EDITABLE_RECORDS = ("*.pth", "*.egg-link", "__editable__*.py", "_*_editable*.py", "*.dist-info/direct_url.json")
+EDITABLE_RECORDS = (
+    "*.pth",
+    "*.egg-link",
+    "__editable__*.py",
+    "_*_editable*.py",
+    "*.dist-info/direct_url.json",
+    "*.dist-info/RECORD",
+)
 PATH_RECORDS = ("pyvenv.cfg", "bin/*", "Scripts/*", ".bin/*", ".modules.yaml", ".pnpm-workspace-state*.json")
+ENVIRONMENT_MANAGERS = {"poetry.lock": ("poetry", "env", "info", "--path"), "Pipfile": ("pipenv", "--venv")}
 # The files in which a project says where code comes from.
 MANIFESTS = word_list("""
     package.json tsconfig*.json go.mod go.work Cargo.toml pyproject.toml setup.cfg pytest.ini conftest.py Gemfile
     Makefile *.sh
 """)
-# Python runs this at its start in a copy. It covers the environments that we cannot know of, such as Poetry's.
+# Python runs this at its start in a copy. It covers the environments that we cannot know of.
 PYTHON_HOOK = '''\
 """Makes Python import the agent's copy of a project where an editable install names the user's checkout."""
 import os, sys
@@ -8502,7 +8574,12 @@ class Surroundings:
 
     async def around_check(self, site: Site, command: str) -> tuple[Site, str]:
         """Returns the command to run there. Raises if it might test the user's code in place of the copy's."""
+        import shlex
+
         site = self.around_agent(site)
+        if self.has_python:  # a check that sets this variable must not lose the hook
+            hook = shlex.quote(side_path(self.root, "python") + os.pathsep)
+            command = re.sub(r"(?<![\w$])PYTHONPATH=", lambda start: start[0] + hook, command)
         if not site.placement.is_remote:
             site = site._replace(namespace=self.namespace())
         if not self.checkout or (site.namespace and any(mount.target == self.checkout for mount in self.mounts)):
@@ -8548,7 +8625,7 @@ class Furnisher:
         self.surroundings.moves = {self._checkout: root}
 
     async def furnish(self, repositories: Sequence[str], checks: Sequence[str], *, may_mount: bool) -> None:
-        self._find_environments(checks)
+        self._find_environments(checks, await self._managed_environment())
         await self._link_neighbours()
         for prefix in repositories:
             await self._bring_ignored(prefix)
@@ -8563,10 +8640,19 @@ class Furnisher:
         write_file(side_path(self._root, "python", "sitecustomize.py"), PYTHON_HOOK.format(settings=settings).encode())
         self.surroundings.has_python = True
 
-    def _find_environments(self, checks: Sequence[str]) -> None:
+    async def _managed_environment(self) -> str:
+        """Poetry and Pipenv find an environment by the project's path, unless one is active."""
+        for marker, (name, *words) in ENVIRONMENT_MANAGERS.items():
+            program = find_program(name, program_folders())
+            if program and "VIRTUAL_ENV" not in os.environ and os.path.exists(os.path.join(self._checkout, marker)):
+                asked = Program([program, *words], self._checkout, plain_environment())
+                return os.fsdecode((await run_program(asked, timeout=30)).stdout).strip()
+        return ""
+
+    def _find_environments(self, checks: Sequence[str], managed: str) -> None:
         """Python environments outside the checkout: the active one, and any in sight that has the project installed."""
-        active = list(variables(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")).values())
-        named = re.findall(r"(/[^\s'\";&|]+)/bin/", " ".join(checks))
+        active = [managed, *variables(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")).values()]
+        named = [path.partition("/bin/")[0] for path in re.findall(r"/[^\s'\";&|]+", " ".join(checks))]
         for folder in dict.fromkeys((*active, *named, *map(os.path.dirname, program_folders()))):
             if not os.path.isabs(folder) or is_within(folder, self._checkout) or not is_environment(folder):
                 continue
@@ -8575,6 +8661,7 @@ class Furnisher:
                 target = side_path(self._root, "environments", str(len(self._folders)), os.path.basename(folder))
                 self._folders[target] = os.path.realpath(folder)
                 self.surroundings.moves[folder] = self.surroundings.moves[os.path.realpath(folder)] = target
+                self.surroundings.variables.update({"VIRTUAL_ENV": target} if folder == managed else {})
 
     async def _link_neighbours(self) -> None:
         """A project may depend on `../shared` or `../../shared`."""
@@ -8588,53 +8675,45 @@ class Furnisher:
                         os.symlink(os.path.join(theirs, name), os.path.join(ours, name))
 
     async def _bring_ignored(self, prefix: str) -> None:
-        folder = os.path.join(self._checkout, prefix)
+        folder, wanted = os.path.join(self._checkout, prefix), list[str]()
         patterns = read_text(os.path.join(folder, ".worktreeinclude"))
         if patterns.strip():
-            path = side_path(self._root, "include")
-            write_file(path, to_bytes("\n".join(patterns.splitlines())))
-            for name in await self._ignored(folder, f"--exclude-from={path}"):
-                await self._bring(prefix + name, is_wanted=True)
-        for name in await self._ignored(folder, "--exclude-standard"):
-            if instructions := instructions_among(name):
-                for part in instructions:
+            write_file(path := side_path(self._root, "include"), to_bytes("\n".join(patterns.splitlines())))
+            wanted = await ignored_names(folder, f"--exclude-from={path}")
+        for name in await ignored_names(folder, "--exclude-standard"):
+            if name in wanted:
+                continue
+            for part in instructions_among(name) or [name]:
+                if not re.fullmatch(NOT_NEEDED, os.path.basename(part)):
                     await self._bring(prefix + part, is_wanted=False)
-            elif not any(re.fullmatch(NOT_NEEDED, step) for step in name.split("/")[-2:]):
-                await self._bring(prefix + name, is_wanted=False)
-
-    @staticmethod
-    async def _ignored(folder: str, rules: str) -> list[str]:
-        """The ignored files and folders, without what is inside those folders."""
-        if not git_folders(folder):
-            return []
-        listing = await repository_git(folder)("ls-files", "-z", "--others", "--ignored", "--directory", rules)
-        names = sorted(split_names(listing))
-        # Git also names a folder that merely holds nothing else, and then goes on to name its files.
-        found, last_folder = [], "\0"
-        for name, following in zip(names, [*names[1:], ""]):
-            is_mere_holder = name.endswith("/") and following.startswith(name) and f"{name}.gitignore" not in names
-            if not is_mere_holder and not name.startswith(last_folder):
-                found.append(name.rstrip("/"))
-                last_folder = name if name.endswith("/") else "\0"
-        return found
+        for name in wanted:
+            await self._bring(prefix + name, is_wanted=True)
 
     async def _bring(self, name: str, *, is_wanted: bool) -> None:
         source, target = (os.path.join(top, os.path.normpath(name)) for top in (self._checkout, self._root))
-        is_taken = any(parent in self.surroundings.brought for parent in (name, *parent_names(name)))
+        is_coming = any(is_within(target, folder) for folder in self._folders)
         is_reached_by_a_link = resolve(self._root, os.path.dirname(target)) != os.path.dirname(target)
-        if is_taken or is_reached_by_a_link or os.path.lexists(target) or not os.access(source, os.R_OK):
+        if is_coming or is_reached_by_a_link or os.path.lexists(target) or not os.access(source, os.R_OK):
             return
         is_wanted |= os.path.basename(name) in DEPENDENCY_FOLDERS or is_environment(source)
-        if not os.path.isdir(source) or (os.path.islink(source) and not is_wanted):
-            if not is_wanted and (is_secret(source) or file_size(source) > MAX_STORED_FILE_BYTES):
-                return
+        real = os.path.realpath(source)
+        is_worktree = os.path.isdir(real) and any(matching_files(real, (".git", "*/.git")))  # of the user's repository
+        if os.path.islink(source) and is_within(real, self._checkout):
             await self._copy_file(source, target)
-        elif os.path.islink(source) or await is_larger(source, files=200, size=MAX_STORED_FILE_BYTES):
-            self._folders[target] = os.path.realpath(source)
+        elif not is_wanted and (is_worktree or is_secret(source) or is_secret(real)):
+            return
+        elif not os.path.isdir(real):
+            if not is_wanted and file_size(real) > MAX_STORED_FILE_BYTES:
+                return
+            await self._copy_file(real, target)
+            self._rewrite(target, target)
+        elif await is_larger(real, files=200, size=MAX_STORED_FILE_BYTES):
+            self._folders[target] = real
             self._optional.update(() if is_wanted else [target])
-            self.surroundings.moves[os.path.realpath(source)] = target
+            self.surroundings.moves[real] = target
         else:
-            await self._copy_small_folder(source, target, with_secrets=is_wanted)
+            self.surroundings.moves[real] = target
+            await self._copy_small_folder(real, target, with_secrets=is_wanted)
         self.surroundings.brought.append(name)
 
     async def _copy_file(self, source: str, target: str) -> None:
@@ -8696,23 +8775,23 @@ class Furnisher:
 
     async def _relocate(self, source: str, target: str) -> None:
         """Write anew each file in which an installer noted one of the user's paths."""
-        below = () if os.path.basename(source) == "node_modules" else ("*/pyvenv.cfg", "*/*/conda-meta/history")
-        tops = [
-            source,
-            *(path.rpartition("conda-meta")[0] or os.path.dirname(path) for path in matching_files(source, below)),
-        ]
-        async for path in paced(
-            path for top in tops for path in (*matching_files(top, PATH_RECORDS), *editable_records(top))
-        ):
-            if os.path.islink(path) or file_size(path) > MB or not os.access(path, os.R_OK):
-                continue
-            text = os.fsdecode(read_bytes(path))
-            if "\0" not in text and (moved := self.surroundings.moved(text)) != text:
-                moved = (
-                    with_working_shebang(moved) if text.startswith("#!") and not text.startswith(moved[:200]) else moved
-                )
-                mode = stat.S_IMODE(os.stat(path).st_mode)
-                write_file(os.path.join(target, shown_path(path, source)), os.fsencode(moved), mode=mode)
+        environments = [source]
+        if os.path.basename(source) != "node_modules":  # tox, direnv and pixi keep theirs further down
+            environments += map(os.path.dirname, matching_files(source, ["*/pyvenv.cfg"]))
+            environments += (
+                path.rpartition("conda-meta")[0] for path in matching_files(source, ["*/*/conda-meta/history"])
+            )
+        for environment in environments:
+            async for path in paced([*matching_files(environment, PATH_RECORDS), *editable_records(environment)]):
+                self._rewrite(path, os.path.join(target, shown_path(path, source)))
+
+    def _rewrite(self, source: str, target: str) -> None:
+        if os.path.islink(source) or file_size(source) > MB or not os.access(source, os.R_OK):
+            return
+        text = os.fsdecode(read_bytes(source))
+        moved = self.surroundings.moved(text)
+        if moved != text and "\0" not in text:
+            write_file(target, os.fsencode(with_working_shebang(moved)), mode=stat.S_IMODE(os.stat(source).st_mode))
 
     async def _bend_links(self, folder: str) -> None:
         pending = [folder]
@@ -8748,7 +8827,7 @@ def with_working_shebang(script: str) -> str:
 
     first, _, rest = script.partition("\n")
     python = re.fullmatch(r"#!(.*/python[\d.]*)", first)
-    if not python or (len(first) < 128 and " " not in first):
+    if not python or python[1].startswith("/usr/bin/env") or (len(first) < 128 and " " not in first):
         return script
     return f"#!/bin/sh\n'''exec' {shlex.quote(python[1])} \"$0\" \"$@\"\n' '''\n{rest}"
 
@@ -8987,7 +9066,7 @@ class Copy(Changeset):
             work.repositories = scanner.listing.strangers
             await self.describe()
             work.seen = seen
-        work.ignored = await self._ignored_work()
+        work.ignored = await self._ignored_work(scanner.listing.tracked)
         work.strays = [name for names in strays for name in await names]
         self.save()
 
@@ -9026,12 +9105,13 @@ class Copy(Changeset):
     async def deeds(self) -> Deeds:
         """The work of its dependencies is staged, so `git clean` cannot have removed that."""
         handed_on = {change.path for change in await self.store.changes(self.work.base, self.work.start)}
-        return Deeds(self._named("written") | handed_on, self._named("removed") | handed_on, self._named("created"))
+        return Deeds(self._named("written") | handed_on, self._named("removed") | handed_on, self._named("cleaned"))
 
-    async def _ignored_work(self) -> list[str]:
-        """The files that the agent wrote itself, and that are in no snapshot."""
+    async def _ignored_work(self, tracked: Iterable[str] = ()) -> list[str]:
+        """The files that the agent wrote itself, or added to git in an overlaid folder, and that are in no snapshot."""
         surroundings, names = Surroundings(self.path), set[str]()
-        for name in self._named("written") - {"."}:
+        overlaid = tuple(shown_path(folder, self.path) + "/" for folder in surroundings.overlays)
+        for name in self._named("written").union(each for each in tracked if each.startswith(overlaid)) - {"."}:
             path = surroundings.on_disk(os.path.join(self.path, name))
             if os.path.realpath(path) != os.path.normpath(path):  # git follows no link
                 continue
@@ -9053,6 +9133,9 @@ class Copy(Changeset):
         if self.work.git:
             return
         known, spared = (self.work.seen, set()) if self.work.seen else (self.work.tree, self._named("written"))
+        if not file_size(index := self.store.path("index")):
+            remove_file(index)
+            await self.store.git(self.path, index)("read-tree", known)
         emptied = []
         async for change in paced(await self.store.changes(await self._scanner().take(), known)):
             is_empty = change.old != ABSENT and not file_size(os.path.join(self.path, change.path))
@@ -9082,8 +9165,9 @@ class Copy(Changeset):
         try:
             yield rewritten
         finally:
-            litter = await self.store.changes(await self._scanner().take(), work.seen)
-            await self._restore(litter)
+            litter = await self._remove_litter()
+            if any(change.path.endswith(".gitignore") for change in litter):  # that may have hidden more
+                litter += await self._remove_litter()
             written, touched = self._named("written"), {change.path for change in litter}
             for name, old, _ in await self.store.changes(work.base, work.tree) if litter else ():
                 # A new file that the agent did not write is the report of a check that it ran itself.
@@ -9092,10 +9176,15 @@ class Copy(Changeset):
             work.is_being_checked = False
             self.save()
 
-    async def _restore(self, changes: Sequence[Change]) -> None:
+    async def _remove_litter(self) -> list[Change]:
+        scanner = self._scanner()
+        changes = await self.store.changes(await scanner.take(), self.work.seen)
+        for name in scanner.listing.strangers:  # the agent made none, or no check would have run
+            throw_away(os.path.join(self.path, name))
         large = {change.path for change in changes if change.new.is_stand_in}
         await Landing(self.store, self.path).carry_out(self.work.seen, [c for c in changes if c.path not in large])
         await self._copy_unstored(large, known={})
+        return changes
 
     async def _copy_unstored(self, names: Iterable[str], known: Mapping[str, Entry]) -> None:
         """Files with stand-ins come straight from the user, as they are now. The trees are made to agree."""
@@ -9135,9 +9224,12 @@ class Copy(Changeset):
                 target = os.path.join(self._keep, name)
                 make_folder(os.path.dirname(target))
                 shutil.move(source, target)
-        for prefix in self.work.nested if self.work.strays else ():
-            theirs = git_quoted(objects_folder(os.path.join(self.checkout, prefix)))
-            write_file(os.path.join(self._keep, prefix, ".git", "objects", "info", "alternates"), os.fsencode(theirs))
+        for prefix in self.work.nested if self.work.strays else ():  # its commits build on the user's objects
+            objects = os.path.join(self._keep, prefix, ".git", "objects")
+            with suppress(FileNotFoundError):
+                shutil.move(self._repository(prefix).objects, objects + "-borrowed")
+            lenders = ("../objects-borrowed", git_quoted(objects_folder(os.path.join(self.checkout, prefix))))
+            write_file(os.path.join(objects, "info", "alternates"), os.fsencode("\n".join(lenders)))
 
     async def remove_unless_needed(self) -> None:
         """After a run: a reviewer's copy, or one that was only half made."""
@@ -9156,7 +9248,7 @@ class Copy(Changeset):
         was_there = os.path.lexists(self.home)
         if was_there and state is not WorkState.REMOVED:
             try:
-                await flush_to_disk(self.patch_path, *files_under(self._keep))
+                await flush_to_disk(self.patch_path, *(os.path.join(self._keep, name) for name in self.work.ignored))
                 await self.journal.flush()
             except OSError:
                 return  # until the record is safe, so is the copy; `prune` removes it then
@@ -9225,6 +9317,7 @@ class CopyMaker(Copy):
                 os.makedirs(os.path.join(self.path, name))
         await self._add_dependencies(dependencies)
         furnisher = Furnisher(self.path, self.checkout, self.journal.warn)
+        furnisher.surroundings.brought += listing.submodules  # the agent may check them out
         if any(name.endswith(".py") for name in itertools.chain(listing.tracked, listing.untracked)):
             furnisher.add_python_hook()
         watched = [Fiber(self._differing_from_head(prefix)) for prefix in work.nested]
@@ -9371,6 +9464,9 @@ class Tracker(Changeset):
         self._under_way: dict[str, Scope] = {}  # by action
         self._foreign: set[str] = set()  # the paths that others have written or held since the last snapshot
         self._seen = ""
+        self._ignored: set[str] = set()  # when the programs that are under way began
+        self._began = 0.0
+        self._was_cut_short = self.work.is_acting
         self._last_look: Future[None] = Future()
         self._last_look.resolve(None)
 
@@ -9424,34 +9520,49 @@ class Tracker(Changeset):
             self._under_way.update(beginning)
             for action_id in ended:
                 self._under_way.pop(action_id, None)
+            self.work.is_acting = bool(self._under_way) or self._was_cut_short
+            self.save()
 
         self._last_look = Fiber(look_after(self._last_look))
         return self._last_look
 
     async def _look(self, beginning: Sequence[Scope]) -> None:
-        under_way = list(self._under_way.values())
+        under_way, now = list(self._under_way.values()), time.time()
         named = {name for scope in under_way for name in scope.named}
         newly_named = {name for scope in beginning for name in scope.named} - named
-        is_whole = any(scope.runs_programs for scope in (*under_way, *beginning))
+        has_run_programs = any(scope.runs_programs for scope in under_way)
+        will_run_programs = any(scope.runs_programs for scope in beginning)
+        is_whole = has_run_programs or will_run_programs
         if is_whole and not git_folders(self.checkout):  # nothing says which of its files matter
             is_whole = not await is_larger(self.checkout, files=MAX_FILES_OUTSIDE_GIT, size=sys.maxsize)
+        ignored = Fiber(ignored_names(self.checkout, "--exclude-standard")) if will_run_programs else None
         held = set(self._held_by_others()) if is_whole else set()
-        foreign, self._foreign = set(map(self._name, self._foreign | held)), held
+        foreign, self._foreign = self._foreign | held, held
         scanner = Scanner(self.store, self.checkout, self.store.path("index"))
         seen = await scanner.take(named | newly_named | await self._earlier_work(), only_those=not is_whole)
-        foreign.update(map(self._name, self._foreign))
 
         last = self._seen or (self.work.tree if self.work.state is WorkState.APPLIED else seen)
-        has_run_programs = any(scope.runs_programs for scope in under_way)
-        own, others = [], {}
-        async for change in paced(await self.store.changes(last, seen)):
-            is_foreign = change.path in newly_named or not foreign.isdisjoint((change.path, *parent_names(change.path)))
-            if change.path in named or (has_run_programs and not is_foreign):
-                own.append(change)
-            else:
-                others[change.path] = change.new
-        await self._advance(last, seen, own, others)
+        changes = await self.store.changes(last, seen)
+        own = named.intersection(change.path for change in changes)
+        if has_run_programs:
+            own |= await self._written_by_programs(changes, newly_named.union(map(self._name, foreign | self._foreign)))
+        others = {change.path: change.new for change in changes if change.path not in own}
+        await self._advance(last, seen, [change for change in changes if change.path in own], others)
         self._seen = seen
+        if ignored and not has_run_programs:
+            self._ignored, self._began = set(await ignored), now
+
+    async def _written_by_programs(self, changes: Sequence[Change], foreign: set[str]) -> set[str]:
+        """A file that was there before, but ignored, is not new just because git has come to see it."""
+        gone, written = {change.old for change in changes if change.new == ABSENT}, set()
+        async for name, old, new in paced(changes):
+            places = {name, *parent_names(name)}
+            found = file_status(os.path.join(self.checkout, name))
+            is_old = found and max(found.st_ctime, found.st_mtime) < self._began - 0.02 and new not in gone
+            has_come_into_view = old == ABSENT and (is_old or not self._ignored.isdisjoint(places))
+            if foreign.isdisjoint(places) and not has_come_into_view:
+                written.add(name)
+        return written
 
     async def _earlier_work(self) -> set[str]:
         """At a run's first snapshot: the files that earlier runs changed, which may be ones that git ignores."""
@@ -9474,8 +9585,6 @@ class Tracker(Changeset):
         for name, old, new in own:
             if self._changed.setdefault(name, old) == new:
                 del self._changed[name]
-        if own:
-            self.save()
 
 
 # ======================================================================================================================
@@ -10159,7 +10268,7 @@ class PermissionBroker:
         if not decision.is_allowed:
             self._journal.add(Denied(f"{headline}: {one_line(decision.reason, 160)}"))
             return Decision(False, f"Denied: {headline}: {decision.reason}"), verdict
-        if self.gate.policy.origin and verdict.writes:
+        if self.gate.policy.origin and verdict.may_change:
             note_deeds(self._root, verdict.effects)
         for path in verdict.writes:
             self.written.setdefault(path, signature(path))
@@ -11536,6 +11645,8 @@ async def undo_work(owner: Owner, agent_id: str, parent: Run | None) -> Json:
         if tangled:
             raise Clash(tangled)
         reply: Json = {"undone": await _land(owner, changeset, [way_back], parent, is_merge=False)}
+        if work.is_acting:
+            reply["warning"] = "its server ended during one of its actions, and what that one wrote is not undone"
         along = []
         if work.state is not WorkState.APPLIED:
             merge = work.merges.pop()
@@ -11557,7 +11668,7 @@ async def undo_work(owner: Owner, agent_id: str, parent: Run | None) -> Json:
 
 
 WHY_NO_UNDO = {
-    WorkState.NONE: "it changed nothing that was recorded",
+    WorkState.NONE: "none of its actions was seen to change anything",
     WorkState.UNDONE: "it is undone already",
     WorkState.MERGED: "its work went in with a task that depends on it, or under version 0.2",
 }
@@ -12988,7 +13099,11 @@ def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Nam
 
 
 def _unmerged_lines() -> list[str]:
-    return [f"unmerged work: {record.label} in {record.project}" for record in unmerged_agents()]
+    lines = [f"unmerged work: {record.label} in {record.project}" for record in unmerged_agents()]
+    for name in list_folder(config_path("worktrees")):
+        if not name.startswith(".") and not load_record(name):
+            lines.append(f"worktree whose record is damaged: {config_path('worktrees', name)}")
+    return lines
 
 
 @command(AS_JSON)

@@ -1,8 +1,9 @@
 import os
 import shutil
+from functools import partial
 
 import pytest
-from lab.world import CLIS, PROVIDERS, World
+from lab.world import CLIS, PROVIDERS, REPOSITORY, World
 
 
 def need(condition, what):
@@ -71,6 +72,18 @@ def machine(request, as_user):
     if request.param != "mounts":
         as_user(may_mount=request.param != "no mounts")
     return request.param
+
+
+@pytest.fixture
+def old_release(world, standin):
+    """Runs a command of version 0.2.0, from this repository's history."""
+    source = world.execute("git", "-c", "safe.directory=*", "show", "81d361c:subagent_mcp.py", cwd=REPOSITORY).stdout
+    need(source, "the repository's history")
+    world.write("../old/subagent_mcp.py", source)
+    start = world.write("../old/start.py", world.read("../start.py").replace(str(REPOSITORY), str(world.root / "old")))
+    run = partial(world.execute, world.command[0], start)
+    run.command = [world.command[0], start]
+    return run
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from conftest import need
 from lab.client import ToolError, eventually
 from lab.copies import LINES, assert_nothing_stray, contents, git_files, isolated, merged, tree_of
 from lab.model import script
-from lab.world import REPOSITORY, SECRET
+from lab.world import SECRET
 
 EDITED = LINES.replace("line 2\n", "the user's line\n")
 
@@ -111,6 +111,60 @@ def test_a_file_written_after_git_clean_does_not_replace_the_users(world, standi
     assert host.call("merge_agent", agent_id=host.run(steps, isolation="worktree")["id"])["conflicts"] == ["notes.md"]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["git checkout HEAD~1 -- a.txt"],
+        ["git restore --source=HEAD~1 ."],
+        ["git commit -qam wip", "echo agent >> a.txt && git commit -qam more", "git revert --no-edit HEAD~1"],
+        ["git status && git clean -fdq && echo agent > notes.md && git add notes.md"],
+        ["git clean -fdq", "python3 -c \"open('notes.md', 'w').write('agent')\""],
+    ],
+)
+def test_what_git_takes_from_history_or_cleans_away_never_replaces_the_users_work(world, standin, host, dirty, lines):
+    world.commit({"a.txt": LINES + "committed\n"})
+    world.write("a.txt", EDITED + "committed\n")
+    world.git("rm", "-q", "--cached", "notes.md")
+    world.git("commit", "-q", "--amend", "--no-edit")
+    end = host.run(script(*({"sh": line} for line in lines), "done"), isolation="worktree", allow=["Bash"])
+    host.call("merge_agent", agent_id=end["id"])
+    assert world.read("a.txt").startswith(EDITED)
+    assert world.read("notes.md") == "notes\n"
+
+
+def test_an_edit_after_a_mixed_reset_is_made_to_the_files_that_stayed(world, standin, host):
+    world.commit({"a.txt": LINES})
+    world.commit({"a.txt": "debug 1\ndebug 2\n" + LINES})
+    merged(
+        host, "git reset -q HEAD~1; git checkout -qb tidy; sed -i /debug/d a.txt; echo fix >> a.txt; git commit -qam x"
+    )
+    assert world.read("a.txt") == LINES + "fix\n"
+
+
+def test_what_the_agent_commits_in_a_folder_that_was_ignored_is_work(world, standin, host):
+    world.commit({".gitignore": "generated\n"})
+    world.write("generated/old", "")
+    work = ": > .gitignore; echo x > generated/new; git add -A; git commit -qm x"
+    assert merged(host, work) == [".gitignore", "generated/new"]
+
+
+@pytest.mark.parametrize("swap", ["rm link && cp -r real link", "mv real new && ln -s new real"])
+def test_links_and_folders_may_swap_places(world, standin, host, swap):
+    (world.project / "link").symlink_to("real")
+    world.commit({"real/file": "x\n"})
+    before, agent = contents(world.project), isolated(host, swap)["id"]
+    expected = contents(tree_of(host, agent))
+    host.call("merge_agent", agent_id=agent)
+    assert contents(world.project) == expected
+    host.call("merge_agent", agent_id=agent, undo=True)
+    assert contents(world.project) == before
+
+
+def test_nothing_that_a_check_leaves_is_merged(world, standin, host):
+    world.commit({".gitignore": ""})
+    assert merged(host, "touch a", checks=["git init -q fixture; echo out > .gitignore; touch out"]) == ["a"]
+
+
 def test_what_a_git_merge_or_revert_brings_is_work(world, standin, host, dirty):
     assert merged(host, "git revert --no-edit HEAD") == ["feature.txt", "shared.txt"]
     world.git("stash", "-uq")
@@ -185,13 +239,15 @@ def test_each_stash_is_private(world, standin, host):
     assert git_files(world.project) == repository
 
 
-def test_commits_that_the_agent_left_on_another_branch_are_kept(world, standin, host):
+@pytest.mark.parametrize("branch", ["-b fix", "--detach"])
+def test_commits_that_the_agent_left_elsewhere_are_kept(world, standin, host, branch):
     world.commit()
-    end = isolated(host, "git checkout -qb fix; echo precious > a; git add a; git commit -qm a; git checkout -q main")
-    assert end["warnings"][0].endswith(": fix")
-    assert f"kept: {end['id']}" in world.cli("prune").stdout
-    kept = re.search(r"repository in (\S+): fix", host.call("merge_agent", agent_id=end["id"])["warning"])[1]
-    assert world.git("show", "fix:a", cwd=kept) == "precious\n"
+    work = f"git checkout -q {branch}; echo precious > a; git add a; git commit -qm a; git checkout -q main"
+    agent = isolated(host, work)["id"]
+    assert f"kept: {agent}" in world.cli("prune").stdout
+    kept, name = re.search(r"repository in (\S+): (\w+)", host.call("merge_agent", agent_id=agent)["warning"]).groups()
+    shutil.rmtree(world.project / ".git")
+    assert "+precious" in world.git("log", "-p", name, cwd=kept)
 
 
 @pytest.mark.parametrize("move", ["true", "git reset -q --hard", "rm book.nb; git checkout -q book.nb"])
@@ -304,7 +360,10 @@ def test_an_lfs_clone_that_has_only_pointers_and_no_remote(world, standin, host)
     world.commit({".gitattributes": "*.bin filter=lfs -text\n", "absent.bin": pointer, "present.bin": "content\n"})
     assert output_in_copy(world, host, "cat absent.bin present.bin; git status -s") == pointer + "content\n"
     assert output_in_copy(world, host, "cat absent.bin present.bin", base="HEAD") == pointer + "content\n"
+    world.write("present.bin", "changed\n")
+    repository = git_files(world.project)
     assert merged(host, "echo new > present.bin") == ["present.bin"]
+    assert git_files(world.project) == repository
 
 
 def test_unreadable_files_and_read_only_folders(world, standin, as_user):
@@ -355,6 +414,9 @@ def test_submodules_and_nested_repositories_are_as_in_the_checkout(world, standi
     assert (world.read("library/lib.txt"), world.read("nested/lib.txt")) == (EDITED + "x\n", EDITED)
     assert git_files(world.project) == repository
     assert output_in_copy(world, host, "cat library/lib.txt", base="HEAD") == LINES
+    assert merged(host, "git -c protocol.file.allow=always submodule update -q --init unused; cp unused/lib.txt a") == [
+        "a"
+    ]
 
 
 @pytest.mark.parametrize("kind", ["sha256", "shallow", "linked worktree", "conflicted"])
@@ -435,16 +497,6 @@ def test_twenty_edits_of_one_file_all_merge_from_two_servers_at_once(world, stan
 
 def test_random_work_in_a_copy_of_a_random_checkout_loses_nothing_of_the_users(world, standin):
     assert copy_fuzz.run(world, range(25))["merged"] > 15
-
-
-@pytest.fixture
-def old_release(world, standin):
-    """Runs a command of version 0.2.0, from this repository's history."""
-    source = world.execute("git", "-c", "safe.directory=*", "show", "81d361c:subagent_mcp.py", cwd=REPOSITORY).stdout
-    need(source, "the repository's history")
-    world.write("../old/subagent_mcp.py", source)
-    start = world.write("../old/start.py", world.read("../start.py").replace(str(REPOSITORY), str(world.root / "old")))
-    return lambda *words: world.execute(world.command[0], start, *words)
 
 
 def test_unmerged_work_of_version_0_2_merges_and_is_cleaned_up(world, old_release, host):

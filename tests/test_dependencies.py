@@ -16,8 +16,8 @@ BREAK = "echo 'raise ImportError(\"the copy\")' >> src/cachetools/__init__.py"
 
 
 def project_tool(world, name):
-    path = TOOLS / "project-tools/bin" / name
-    need(path.exists(), f"{name}, which scripts/test installs with micromamba")
+    path = TOOLS / ("poetry" if name == "poetry" else "project-tools") / "bin" / name
+    need(path.exists(), f"{name}, which scripts/test installs")
     (world.bin / name).symlink_to(path)
 
 
@@ -57,11 +57,15 @@ def test_a_python_project_that_is_installed_editable(world, install, machine, pl
     scripts = {".venv": ".venv/bin/", "outside and active": ""}.get(place, f"{environment}/bin/")
     if place == "outside and active":
         world.env |= {"VIRTUAL_ENV": str(environment), "PATH": f"{environment}/bin:{world.env['PATH']}"}
-    if place == "outside and unknown":  # as with Poetry, which finds the environment by itself
+    if place == "outside and unknown":  # some tool finds the environment by itself
         world.write(world.bin / "inside", f'#!/bin/sh\nexec {environment}/bin/"$@"\n').chmod(0o755)
         scripts = "inside "
     host, before = world.serve(), sources(environment)
-    terms = {"isolation": "worktree", "checks": [f"{scripts}pytest -q tests/test_lru.py"], "repairs": 0}
+    terms = {
+        "isolation": "worktree",
+        "checks": [f"PYTHONPATH=tests {scripts}pytest -q tests/test_lru.py"],
+        "repairs": 0,
+    }
 
     broken = host.run(script({"sh": BREAK}, "done"), **terms)
     assert broken["checks"][0]["result"] == "failed"
@@ -100,6 +104,26 @@ def test_an_editable_install_through_an_import_hook_and_an_install_by_uv(world, 
     installing = f"uv pip install --offline --no-index -f {PROJECTS}/wheels --no-build-isolation six -e ."
     end = isolated(host, "true", checks=[installing, "$VIRTUAL_ENV/bin/python -c 'import six'"], repairs=0)
     assert end["status"] == "finished", end["checks"]
+    assert sources(environment) == before
+
+
+def test_poetry_finds_its_environment(world, standin, machine):
+    project_tool(world, "poetry")
+    settings = "[tool.poetry]\nname = 'app'\nversion = '1'\npackages = [{include = 'app', from = 'src'}]\n"
+    world.commit({"pyproject.toml": settings, "src/app/__init__.py": "", ".gitignore": "__pycache__\n"})
+    succeed(world, "poetry", "install")
+    environments = world.home / ".cache/pypoetry/virtualenvs"
+    before, host = sources(environments), world.serve()
+    checks = ["poetry run python -c 'from app import made'", "poetry install"]
+    assert merged(host, "echo made = 1 > src/app/__init__.py", checks=checks) == ["src/app/__init__.py"]
+    assert sources(environments) == before
+
+
+def test_an_environment_that_a_check_names_stays_whole(world, standin, machine):
+    project_tool(world, "uv")
+    python_project(world, environment := world.root / "envs/work")
+    before = sources(environment)
+    merged(world.serve(), "true", checks=[f"uv pip install --offline --no-build-isolation --python {environment} -e ."])
     assert sources(environment) == before
 
 
@@ -159,6 +183,17 @@ def test_what_git_ignores_is_there_but_for_output_and_secrets(world, standin, ma
     assert_nothing_stray(world)
 
 
+def test_folders_that_are_easily_mistaken(world, standin, machine):
+    world.commit({".gitignore": "node_modules\n.env\nwt\ndata\n", ".worktreeinclude": ".env\n", "pkg/build/a": ""})
+    for name in ("node_modules/psl/.env", "node_modules/psl/index.js", "pkg/build/node_modules/x", "../store/file"):
+        world.write(name, "mine")
+    (world.project / "data").symlink_to(world.root / "store")
+    world.git("worktree", "add", "-q", "wt/feature")
+    checks = ["ls node_modules/psl/index.js pkg/build/node_modules/x", "test ! -e wt", "grep mine data/file"]
+    assert merged(world.serve(), "true", checks=[*checks, "echo theirs > data/file"]) == []
+    assert world.read("../store/file") == "mine"
+
+
 def test_a_new_file_beside_ignored_ones_is_work(world, standin, host):
     world.commit({".gitignore": "*.local\n"})
     world.write("settings/a.local", "")
@@ -196,15 +231,16 @@ def test_a_rule_that_names_the_checkout_by_its_path_binds_in_the_copy(world, sta
     assert host.run(script({"sh": "cat private/x"}, "done"), isolation="worktree")["denied"]
 
 
-@pytest.mark.parametrize("way", ["link", "script", "command"])
+@pytest.mark.parametrize("way", ["link", "script", "ignored script", "command"])
 def test_a_check_never_passes_on_the_users_code(world, standin, machine, way):
     real = world.write("lib/value", "good\n")
     if way == "link":
         (world.project / "value").symlink_to(real)
-    world.commit({"check.sh": f"grep good {real if way == 'script' else 'value'}"})
+    world.write(".gitignore", "check.sh" if way == "ignored script" else "")
+    world.commit({"check.sh": f"grep good {real if 'script' in way else 'value'}"})
     check = f"cd {world.project} && grep good lib/value" if way == "command" else "sh check.sh"
     [result] = isolated(world.serve(), "echo bad > lib/value", checks=[check], repairs=0)["checks"]
-    if machine == "no mounts" and way != "command":
+    if machine == "no mounts" and way in ("link", "script"):
         assert result["result"] == "not_started"
         assert f"leads to {world.project}" in result["output"]
     else:

@@ -9,7 +9,6 @@ import pytest
 from conftest import need
 from lab.client import ToolError, eventually, only_end
 from lab.model import script
-from lab.world import REPOSITORY
 from soak import Soak
 
 import subagent_mcp as product
@@ -354,27 +353,6 @@ def test_keys_and_names(world, standin, host):
     assert other.call("poll_agent", agent_id="n")["id"] == newest
     with pytest.raises(ToolError, match="still processing"):
         other.launch("x", name="n")
-
-
-def test_state_in_the_first_format_opens_whole(world, standin, host):
-    sample = REPOSITORY / "tests/data/format-1"
-    project = product.digest(str(world.project))[:16]
-    for path in (path for path in sample.rglob("*") if path.is_file()):
-        name = str(path.relative_to(sample)).replace("PROJECT", project)
-        world.write(world.config_home / "state" / name, path.read_text().replace("/PROJECT", str(world.project)))
-    end = host.call("poll_agent", agent_id="sample")
-    assert (end["status"], end["final_output"], end["files_changed"]) == ("finished", "the stored answer", ["a"])
-    assert end["checks"] and end["denied"] and "Write a" in host.whole("sample", "log")
-    assert [agent["name"] for agent in host.call("list_agents", history=9)["agents"]] == ["sample"]
-    assert host.call("notes", action="read", name="handoff")["text"] == "the stored note"
-    assert "100%" in world.cli("stats").stdout
-    assert host.follow_up("sample", script("carried on"))["final_output"] == "carried on"
-
-
-def test_a_record_from_a_later_release_is_named_and_left_alone(world, host):
-    world.write(world.config_home / "state/agents/0000abcd/record.json", {"version": 99})
-    with pytest.raises(ToolError, match="written by a newer subagent-mcp"):
-        host.status("0000abcd")
 
 
 def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):

@@ -157,6 +157,15 @@ def test_a_cut_ssh_connection_ends_errored_and_leaves_no_remote_process(world, m
     cut_the_connection(world, host, "farm", "ssh")
 
 
+def test_a_connection_that_is_cut_during_a_check_is_no_failed_check(world, standin, farm, host):
+    farm(hosts=["one"])
+    assert host.run(script("done"), placement="farm", checks=["exit 255"], repairs=0)["checks"][0]["exit_code"] == 255
+    agent = host.launch(script("done"), placement="farm", checks=["sleep 789"])
+    eventually(lambda: world.is_running("sleep 789"))
+    os.kill(max(pid for pid, line in world.processes().items() if "/ssh " in line), signal.SIGKILL)
+    assert host.end(agent)["error"]["kind"] == "crashed"
+
+
 def test_load_spreads_over_live_hosts_and_does_not_count_against_the_local_cap(world, standin, farm, host):
     farm(hosts=["dead", "one", "barred", "two"], exclude=["barred"], slots=6)
     task = {"prompt": script({"force": "echo >> began"}, {"await": "go", "every": 0.2}, "ok"), "placement": "farm"}

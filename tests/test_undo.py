@@ -1,9 +1,12 @@
 """The diff of an agent that worked in place, and undoing that or a merge."""
 
+import time
+
 import pytest
 from lab.client import ToolError, eventually
 from lab.copies import LINES, contents, git_files, isolated
 from lab.model import script
+from lab.world import SECRET
 
 PROGRAM = """python3 -c "open('made', 'w').write('m'); open('a.txt', 'a').write('agent\\\\n')" """
 
@@ -133,6 +136,33 @@ def test_the_work_of_an_interrupted_agent_can_be_undone(world, standin, host):
         undo(host, agent)
     host.kill()
     assert world.cli("undo", agent).stdout == "undone: a.txt, made\n"
+
+
+def test_an_undo_says_so_if_an_action_was_cut_short(world, standin, host):
+    world.commit({"a.txt": LINES})
+    agent = host.launch(script({"sh": PROGRAM}, {"sh": "touch half; sleep 786"}), allow=["Bash", "Edit"])
+    eventually(lambda: world.has("half"))
+    host.kill()
+    assert "what that one wrote is not undone" in world.cli("undo", agent).stdout
+
+
+@pytest.mark.parametrize(
+    "line", [": > .gitignore && sh ../touch.sh", "git add -f app/local.db", "mv app web", "git checkout -q old"]
+)
+def test_ignored_files_that_come_into_view_are_not_the_agents(world, standin, host, line):
+    world.commit({"app/main.py": "m\n"})
+    world.git("branch", "old")
+    world.commit({".gitignore": ".env\n/app/local.db\n"})
+    world.plant_secrets()
+    world.write("app/local.db", "rows")
+    world.write("../touch.sh", "touch app/local.db")
+    time.sleep(0.05)
+    end = host.run(script({"sh": f"{line} && touch made"}, "done"), allow=["Bash", "Edit"])
+    assert SECRET not in host.whole(end["id"], "diff")
+    undo(host, end["id"])
+    assert world.has(".env")
+    assert [path.read_text() for path in world.project.glob("*/local.db")] == ["rows"]
+    assert list(world.project.glob("*/main.py")) == [world.project / "app/main.py"]
 
 
 def test_a_large_file_that_a_program_changed_is_named_and_never_undone_blindly(world, standin, host):

@@ -163,10 +163,10 @@ class World:
     def cli(self, *words, **options):
         return self.execute(*self.command, *words, **options)
 
-    def serve(self, *, cwd=None, env=None, **options):
+    def serve(self, *, command=None, cwd=None, env=None, **options):
         with self.errors.open("ab") as stderr:
             options.setdefault("stderr", stderr)
-            client = Client(self.command, cwd=cwd or self.project, env=self.env | (env or {}), **options)
+            client = Client(command or self.command, cwd=cwd or self.project, env=self.env | (env or {}), **options)
         self.clients.append(client)
         return client
 
