@@ -308,8 +308,8 @@ class Node:
 
     def descend(self, path: Sequence[str | int]) -> tuple[Node, Sequence[str | int]]:
         """Follow the path as far as it exists; return that node and the rest of the path."""
-        for child in reversed(self.children) if path else ():
-            if child.key == path[0]:
+        for child in reversed(self.children):
+            if path and child.key == path[0]:
                 return child.descend(path[1:])
         return self, path
 
@@ -344,7 +344,8 @@ class JsoncReader:
 
     def _peek(self) -> str:
         blank = self._blank.match(self.text, self._at)
-        self._at = blank.end() if blank else self._at
+        if blank:
+            self._at = blank.end()
         return self.text[self._at : self._at + 1]
 
     def _expected(self, what: str) -> Error:
@@ -564,7 +565,8 @@ def _problems(value: Any, schema: Json | bool, root: Json, path: tuple[str | int
             yield Problem(path, "is not allowed")
         return
     types = schema.get("type", ())
-    types = [types] if isinstance(types, str) else types
+    if isinstance(types, str):
+        types = [types]
     if types and not any(JSON_TYPES[name](value) for name in types):
         yield Problem(path, f"must be of type {' or '.join(types)}, not {clip(compact(value), 40)}")
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
@@ -575,7 +577,8 @@ def _problems(value: Any, schema: Json | bool, root: Json, path: tuple[str | int
         if JSON_TYPES[kind](value) and not holds(value, schema[word]):
             yield Problem(path, cause.format(schema[word]))
     if isinstance(value, list):
-        firsts, others = schema.get("prefixItems", []), schema.get("items", True)
+        firsts = schema.get("prefixItems", [])
+        others = schema.get("items", True)
         if isinstance(others, list):  # the older way to write a tuple
             firsts, others = others, schema.get("additionalItems", True)
         for index, item in enumerate(value):
@@ -586,7 +589,8 @@ def _problems(value: Any, schema: Json | bool, root: Json, path: tuple[str | int
 
 
 def _member_problems(value: Json, schema: Json, root: Json, path: tuple[str | int, ...]) -> Iterator[Problem]:
-    properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
+    properties = schema.get("properties", {})
+    others = schema.get("additionalProperties", True)
     for key, member in value.items():
         parts = [part for pattern, part in schema.get("patternProperties", {}).items() if re.search(pattern, key)]
         if key in properties:
@@ -632,8 +636,9 @@ def vet_schema(schema: Json) -> None:
     try:
         while pending:
             part = pending.pop()
+            if isinstance(part, list):
+                pending += part
             if isinstance(part, (bool, list)):
-                pending += part if isinstance(part, list) else []
                 continue
             for word in part.keys() - SCHEMA_WORDS:
                 raise Error(f"output_schema: {word!r} is not supported{suggestion(word, SCHEMA_WORDS)}")
@@ -770,6 +775,13 @@ def list_folder(path: str) -> list[str]:
 
 def files_under(folder: str) -> Iterator[str]:
     return (os.path.join(top, name) for top, _, names in os.walk(folder) for name in sorted(names))
+
+
+def matching_files(folder: str, patterns: Iterable[str]) -> Iterator[str]:
+    import glob
+
+    for pattern in patterns:
+        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
 
 
 def open_private(path: str, flags: int) -> int:
@@ -1652,6 +1664,12 @@ class Fiber(Future[T]):
                 awaited.then(next_step)
 
 
+def resolved() -> Future[None]:
+    future: Future[None] = Future()
+    future.resolve(None)
+    return future
+
+
 async def ends_within(seconds: float, future: Future[Any]) -> bool:
     if not future.done:
         woken: Future[None] = Future()
@@ -1814,6 +1832,12 @@ async def empty_trash() -> None:
     await delete_tree(trash_folder())
 
 
+async def finish_deleting() -> None:
+    """A command exits next, which would leave what it threw away on the disk."""
+    if _doomed:
+        await empty_trash()
+
+
 # ---- Streams ---------------------------------------------------------------------------------------------------------
 
 
@@ -1822,12 +1846,11 @@ class Stream:
 
     def __init__(self, end: Endpoint, on_data: Callable[[bytes], object] | None = None) -> None:
         self.closed: Future[None] = Future()
-        self.drained: Future[None] = Future()
+        self.drained = resolved()
         self.backlog = 0
         self._end = end
         self._on_data = on_data
         self._unsent: deque[memoryview] = deque()
-        self.drained.resolve(None)
         self.set_reading(True)
 
     def set_reading(self, reading: bool) -> None:
@@ -2081,6 +2104,9 @@ async def run_program(program: Program, *, stdin: bytes = b"", timeout: float = 
     return Outcome(status if in_time else None, bytes(out.data), str(err))
 
 
+_flush_lanes = deque(resolved() for _ in range(8))  # so that a thousand ends at once take few threads
+
+
 async def flush_to_disk(*paths: str) -> None:
     """Those that do not exist are passed over."""
     errors: list[OSError] = []
@@ -2096,7 +2122,13 @@ async def flush_to_disk(*paths: str) -> None:
             except OSError as error:
                 errors.append(error)
 
-    await Stream(in_thread(flush), ignore).closed
+    earlier, done = _flush_lanes.popleft(), Future[None]()
+    _flush_lanes.append(done)
+    try:
+        await earlier
+        await Stream(in_thread(flush), ignore).closed
+    finally:
+        done.resolve(None)
     for error in errors:
         raise error
 
@@ -2104,12 +2136,12 @@ async def flush_to_disk(*paths: str) -> None:
 async def compute_aside(work: Callable[[], str], seconds: float) -> str:
     """For a computation of any length, such as a regular expression from outside. Empty if it ran out of time."""
     result = bytearray()
-    line, pid = in_fork(lambda line: line.sendall(to_bytes(work())), seconds)
+    line, pid = in_fork(lambda line: line.sendall(to_bytes(work() + "\0")), seconds)
     stream = Stream(line, result.extend)
     if pid:
         stream.closed.then(partial(os.waitpid, pid, 0))
     await ends_within(seconds + GRACE_S, stream.closed)
-    return to_text(result)
+    return to_text(result[:-1]) if result.endswith(b"\0") else ""
 
 
 def variables(names: Iterable[str]) -> dict[str, str]:
@@ -2245,6 +2277,7 @@ class Task(NamedTuple):
     timeout_s: float = 0
     max_cost_usd: float = 0
     depends_on: Sequence[str] = ()
+    base_commit: str = ""  # what `base` named at the launch
     # A delegate gets these two from the agent that launches it.
     outer_profile: str = ""
     origin: str = ""
@@ -2381,7 +2414,7 @@ class RunRecord:
         self.stage = Status.QUEUED
         self.route = route
         self.machine = ""  # for a remote placement
-        self.doing = ""  # for live views only, so no event keeps it
+        self.doing = ""  # for live views only, so its changes are no events
         self.requests: dict[str, Parked] = {}  # those that are open
         self.usage = Spent()
         self.denied: list[str] = []
@@ -2466,7 +2499,7 @@ class Owned(NamedTuple):
 
 
 class RunBegan(NamedTuple):
-    pass
+    why_waiting: str = ""
 
 
 class Admitted(NamedTuple):
@@ -2581,6 +2614,7 @@ def apply(record: Record, event: Event, at: float) -> None:
     elif isinstance(event, RunBegan):
         route = record.run.route if record.runs else Route()
         record.runs.append(RunRecord(len(record.runs) + 1, at, route))
+        record.run.doing = event.why_waiting
         record.taken_up = []
     elif isinstance(event, WorkChanged):
         record.work = record.work.changed(event.fields)
@@ -2615,14 +2649,14 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
         inputs, outputs, cost = run.usage
         run.usage = Spent(inputs + event.input_tokens, outputs + event.output_tokens, round(cost + event.cost_usd, 6))
         record.conversation_cost += event.cost_usd
-    elif isinstance(event, Parked):
+    elif isinstance(event, Parked) and run.stage is Status.PROCESSING:
         run.requests[event.request_id] = event
     elif isinstance(event, Settled):
         run.requests.pop(event.request_id, None)
         record.remembered += event.remembered
     elif isinstance(event, Denied) and event.what not in run.denied and len(run.denied) < 10:
         run.denied.append(event.what)
-    elif isinstance(event, Warned) and len(run.warnings) < 5:
+    elif isinstance(event, Warned):
         run.warnings.append(event.warning)
     elif isinstance(event, Checked):
         run.checks[event.position :] = [event]
@@ -2901,6 +2935,7 @@ def _configured_route(row: Json) -> Route:
 
 LOGGED_ROW = stored({"event": Logged.__name__})[:-1]
 unsaved_answers: dict[str, bytes] = {}  # by path: those that the disk has had no room for
+_long_journals: dict[str, tuple[int, list[tuple[Event, float]]]] = {}  # where each was read to, and what it held
 
 
 def agent_path(agent_id: str, *names: str) -> str:
@@ -2922,12 +2957,35 @@ def event_row(event: Event, at: float, **more: object) -> bytes:
     return b"\n" + stored({"event": type(event).__name__, "at": round(at, 4), **more, **to_json(event)})
 
 
-def journal_rows(agent_id: str, *, with_log: bool) -> Iterator[bytes]:
-    try:
-        with open(agent_path(agent_id, "events.jsonl"), "rb") as file:
-            yield from file
-    except (FileNotFoundError, NotADirectoryError):
-        yield from rows_from_format_1(agent_id, with_log=with_log).splitlines(keepends=True)
+def journal_rows(agent_id: str, offset: int, *, with_log: bool) -> Iterator[tuple[int, bytes]]:
+    """From the row that holds the offset on: each row, with where it starts."""
+    import mmap
+
+    path, start = agent_path(agent_id, "events.jsonl"), 0
+    is_old = not os.path.exists(path)
+    with io.BytesIO(rows_from_format_1(agent_id, with_log=with_log)) if is_old else open(path, "rb") as file:
+        if offset and file_size(path):
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+                start = file.seek(whole.rfind(b"\n", 0, offset) + 1)
+        for row in file:
+            yield start, row
+            start += len(row)
+
+
+def recorded_events(agent_id: str) -> list[tuple[Event, float]]:
+    """All but those that are only for the log, each with its time. Of a long journal, only what is new is read."""
+    last_row, events = _long_journals.pop(agent_id, (0, []))
+    whole = len(events)
+    for start, row in journal_rows(agent_id, last_row, with_log=False):
+        last_row, whole = start, len(events)  # the last row may be torn, so it is read again next time
+        event, fields = (None, {}) if row.startswith(LOGGED_ROW) else parse_row(row, agent_id)
+        if event is not None:
+            events.append((event, fields["at"]))
+    if last_row > MB // 4 and os.path.exists(agent_path(agent_id, "events.jsonl")):
+        _long_journals[agent_id] = last_row, events[:whole]
+        if len(_long_journals) > MAX_ROWS:
+            del _long_journals[next(iter(_long_journals))]
+    return events
 
 
 def parse_row(row: bytes, agent_id: str) -> tuple[Event | None, Json]:
@@ -2939,10 +2997,8 @@ def parse_row(row: bytes, agent_id: str) -> tuple[Event | None, Json]:
 
 def log_from(agent_id: str, offset: int) -> Iterator[tuple[int, str]]:
     """The log, in pieces. Each comes with its offset, to which a count of its characters may be added."""
-    end = 0
-    for row in journal_rows(agent_id, with_log=True):
-        start, end = end, end + len(row)
-        event, fields = parse_row(row, agent_id) if end > offset else (None, {})
+    for start, row in journal_rows(agent_id, offset, with_log=True):
+        event, fields = parse_row(row, agent_id)
         entry = log_entry(event) if event is not None and not fields.get("is_logged") else None
         if entry:
             clock = time.strftime("%H:%M:%S", time.localtime(fields["at"]))
@@ -2967,11 +3023,9 @@ class Journal:
             return None
         journal = cls(agent_id)
         record, before = journal.record, signature(journal._path)
-        for row in journal_rows(agent_id, with_log=False):
-            event, fields = (None, {}) if row.startswith(LOGGED_ROW) else parse_row(row, agent_id)
-            if event is not None:
-                with suppress(ValueError, IndexError):  # it builds on a row that is torn
-                    apply(record, event, fields["at"])
+        for event, at in recorded_events(agent_id):
+            with suppress(ValueError, IndexError):  # it builds on a row that is torn
+                apply(record, event, at)
         if not record.runs:
             return None
         if record.owner and not is_held(owner_lock_path(record.owner)):
@@ -2993,7 +3047,7 @@ class Journal:
         now = time.time()
         if not os.path.exists(self._path):
             write_file(self._path, rows_from_format_1(self.record.id, with_log=True), durable=bool(self.record.runs))
-            for name in FORMAT_1_FILES if self.record.runs else ():
+            for name in FORMAT_1_FILES:
                 remove_file(self.path(name))
         self.catch_up()
         rows = [event_row(event, self.record.run.ended) for event in self._unrecorded]
@@ -3131,7 +3185,7 @@ def _project_key(root: str) -> str:
 
 
 def pointer_path(project: str, kind: str, value: str) -> str:
-    """The file that says which agent a name or a key stands for."""
+    """The file that says which agent a name or a key stands for, or that holds a note."""
     return project_path(project, kind, digest(value)[:32] + ".json")
 
 
@@ -3527,7 +3581,8 @@ class ShellReader:
         end = re.compile(ending).search(self._text, self._at)
         if not end or end[1]:
             raise Unreadable("a here-document has no clear end")
-        body, self._at = self._text[self._at : end.start()], min(end.end() + 1, len(self._text))
+        body = self._text[self._at : end.start()]
+        self._at = min(end.end() + 1, len(self._text))
         if delimiter.bare != delimiter.text:
             command.document = quoted(body)
         elif "\\\n" in body:
@@ -3651,18 +3706,24 @@ def expand_glob(word: Word, cwd: str) -> list[str]:
 
     found, start = [""], 0
     for text in word.text.split("/"):
-        bare, start = word.bare[start : start + len(text)], start + len(text) + 1
+        bare = word.bare[start : start + len(text)]
+        start = start + len(text) + 1
         if re.search(r"\[(?![A-Za-z0-9.][A-Za-z0-9.-]*\])", bare) or bare.count("*") > 6:
             raise Unreadable(f"the pattern {clip(word.text, 60)} is too intricate")
         if not re.search(r"[*?\[]", bare):
             found = [f"{path}{text}/" for path in found]
             continue
         pattern = "".join(f"[{char}]" if char != seen and char in "*?[" else char for char, seen in zip(text, bare))
-        parents, found = found, found[:] if bare == "**" else []
+        parents, found = found, []
+        if bare == "**":  # it also matches no folder at all
+            found += parents
         for parent in parents:
             folder = os.path.join(cwd, parent)
             names = list_folder(folder) if os.access(folder, os.R_OK) else []
-            names = [*names, ".", ".."] if text.startswith(".") else [n for n in names if not n.startswith(".")]
+            if text.startswith("."):
+                names += [".", ".."]
+            else:
+                names = [name for name in names if not name.startswith(".")]
             matches = [f"{parent}{name}/" for name in sorted(fnmatch.filter(names, pattern))]
             found += matches
             if bare == "**":
@@ -3682,8 +3743,10 @@ def expand_word(word: Word, cwd: str, home: str) -> list[Word]:
             each = join_words([quoted(home), Word(each.text[1:], each.bare[1:], each.known)])
         if not each.known or re.match(r"~|=\w|\w+=~", each.bare):
             words.append(each._replace(known=False))
+        elif re.search(r"[*?\[]", each.bare):
+            words += map(quoted, expand_glob(each, cwd))
         else:
-            words += map(quoted, expand_glob(each, cwd)) if re.search(r"[*?\[]", each.bare) else [each]
+            words.append(each)
     return words
 
 
@@ -3936,7 +3999,8 @@ def _study_git_read(verb: str, words: Sequence[str], arguments: Arguments, effec
         effect.mentions += [os.path.join(folder, "config") for folder in git_folders(root)]
     if verb not in ("diff", "log", "show", "blame", "grep"):
         return
-    operands = operands[1:] if verb == "grep" and not arguments.has("-e") else operands
+    if verb == "grep" and not arguments.has("-e"):
+        operands = operands[1:]
     effect.reads += effect.paths(operands)
     effect.mentions += [resolve(root, word.rpartition(":")[2]) for word in operands if ":" in word]
     effect.mentions += effect.paths(word.rpartition(":")[2] for word in operands if ":." in word)
@@ -3964,7 +4028,8 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
         flags = [flag for flag, _ in arguments.flags]
         return any(flag == name or (len(flag) > 3 and name.startswith(flag)) for flag in flags for name in names)
 
-    operands, first = arguments.operands, "".join(arguments.operands[:1])
+    operands = arguments.operands
+    first = "".join(arguments.operands[:1])
     forced = has("-f", "--force")
     only_index = verb == "restore" and has("-S", "--staged") and not has("-W", "--worktree")
     has_pathspec = "--" in words or len(operands) > 1 or "*" in first
@@ -3985,7 +4050,8 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
         )
     if verb in ("mv", "rm") and not has("--cached"):
         effect.note_writes(operands)
-        effect.removed_trees += effect.writes if verb == "rm" and has("-r") else []
+        if verb == "rm" and has("-r"):
+            effect.removed_trees += effect.writes
         effect.removes += effect.writes if verb == "rm" else effect.writes[:-1]
     if verb == "push" and (has("-f", "--force-with-lease", "--mirror") or any(o.startswith("+") for o in operands)):
         effect.danger = "it is a force push"
@@ -4115,9 +4181,10 @@ FIND_VALUED = word_list(
 def study_printer(name: str, words: Sequence[str], effect: Effect) -> bool:
     arguments = Arguments(words, PRINTS_FILES[name])
     effect.reads += effect.paths(arguments.operands)
-    effect.note_writes(arguments.values("-o --output") if name == "sort" else ())
-    if arguments.operands:  # BSD tools take all that follows the first file for files
-        effect.mentions += effect.paths(words[words.index(arguments.operands[0]) + 1 :] if arguments.flags else ())
+    if name == "sort":
+        effect.note_writes(arguments.values("-o --output"))
+    if arguments.operands and arguments.flags:  # BSD tools take all that follows the first file for files
+        effect.mentions += effect.paths(words[words.index(arguments.operands[0]) + 1 :])
     return arguments.understood and not any(word.startswith("@") for word in arguments.operands)
 
 
@@ -4155,12 +4222,11 @@ def study_grep(name: str, words: Sequence[str], effect: Effect) -> bool:
         effect.note_reads([*files, "."], Search(follows_links=True))
     elif follows or arguments.has("-r --recursive"):
         filters = [flag for flag, _ in arguments.flags if flag in ("--include", "--exclude")]
-        search = Search(
-            follows_links=follows,
-            only=tuple(arguments.values("--include")) if filters[:1] == ["--include"] else (),
-            excluded=() if "--include" in filters else tuple(arguments.values("--exclude")),
-            excluded_folders=tuple(arguments.values("--exclude-dir")),
-        )
+        search = Search(follows_links=follows, excluded_folders=tuple(arguments.values("--exclude-dir")))
+        if "--include" not in filters:
+            search = search._replace(excluded=tuple(arguments.values("--exclude")))
+        elif filters[0] == "--include":  # after an --exclude, it does not keep other files out
+            search = search._replace(only=tuple(arguments.values("--include")))
         effect.note_reads(files or ["."], search)
     else:
         effect.reads += effect.paths(files)
@@ -4216,7 +4282,8 @@ def study_jq(name: str, words: Sequence[str], effect: Effect) -> bool:
 def study_awk(name: str, words: Sequence[str], effect: Effect) -> bool:
     arguments = Arguments(words, Flags("", "Fv"))
     program = "".join(arguments.operands[:1])
-    effect.reads += effect.paths(words[words.index(program) + 1 :] if arguments.operands else ())
+    if arguments.operands:
+        effect.reads += effect.paths(words[words.index(program) + 1 :])
     if "ENVIRON" in program:
         effect.secret = "it prints the environment"
     reaches_out = re.search(r"system|getline|ARG[VC]|SYMTAB|[@|]|\\\n", program.replace("||", ""))
@@ -4262,22 +4329,29 @@ def study_find(name: str, words: Sequence[str], effect: Effect) -> bool:
 
 def study_editor(name: str, words: Sequence[str], effect: Effect) -> bool:
     arguments = Arguments(words, EDITS_FILES[name])
-    targets = [*arguments.operands, *arguments.values("-t --target-directory")][name == "chmod" :]
+    targets = [*arguments.operands, *arguments.values("-t --target-directory")]
+    if name == "chmod":
+        del targets[:1]  # the mode
+    leaving = targets if name in ("rm", "unlink") else []
     if name in ("cp", "mv", "ln") and len(targets) > 1:
         *sources, last = targets
         effect.note_reads(sources, Search())
-        into_folder = os.path.isdir(resolve(effect.cwd, last))
-        targets = [f"{last}/{os.path.basename(source.rstrip('/'))}" for source in sources] if into_folder else [last]
-        targets += sources if name == "mv" else []
+        targets = [last]
+        if os.path.isdir(resolve(effect.cwd, last)):
+            targets = [f"{last}/{os.path.basename(source.rstrip('/'))}" for source in sources]
+        if name == "mv":
+            targets += sources
+            leaving = sources
     if name == "mkdir":
         effect.new_folders += effect.paths(targets, ())
     elif name in ("rm", "unlink", "mv", "ln"):  # these act on a link itself
-        for folder, entry in map(os.path.split, targets):
-            effect.writes.append(os.path.normpath(os.path.join(resolve(effect.cwd, folder or "."), entry)))
-            effect.links[effect.writes[-1]] = os.path.normpath(os.path.join(effect.cwd, folder, entry))
-        effect.removes += {"ln": [], "mv": effect.writes[len(targets) - len(arguments.operands) + 1 :]}.get(
-            name, effect.writes
-        )
+        for target in targets:
+            folder, entry = os.path.split(target)
+            path = os.path.normpath(os.path.join(resolve(effect.cwd, folder or "."), entry))
+            effect.writes.append(path)
+            effect.links[path] = os.path.normpath(os.path.join(effect.cwd, target))
+            if target in leaving:
+                effect.removes.append(path)
     else:
         effect.note_writes(targets, OUTPUT_STREAMS if name == "tee" else ())
     if name == "tee" and not arguments.has("-a --append"):
@@ -4488,7 +4562,8 @@ class LineStudy:
             if not word.known or word.text.startswith(("/dev/tcp/", "/dev/udp/", "!")) or operator in ("<&", "<>"):
                 effect.cannot_read(f"it redirects to {clip(word.text, 60)}")
             (effect.reads if operator[0] == "<" else effect.writes).extend(effect.paths([word.text], ()))
-            effect.overwrites += [] if operator.endswith(">>") else effect.writes
+            if not operator.endswith(">>"):
+                effect.overwrites += effect.writes
 
     def _change_folder(self, words: list[Word], effect: Effect) -> str | None:
         target = words[1] if len(words) > 1 else quoted(self._home)
@@ -4553,19 +4628,21 @@ class LineStudy:
             if not start:
                 return words, settings
             effect.spellings.append(" ".join([name, *(word.text for word in words[1:])]))
-            settings += [name] if name in ("nohup", "setsid") else []
-            words = words[start:] + ([UNKNOWN_WORD] if name == "xargs" else [])
+            if name in ("nohup", "setsid"):
+                settings += [name]
+            words = words[start:]
+            if name == "xargs":
+                words.append(UNKNOWN_WORD)
         raise Unreadable("it has too many wrappers")
 
     def _study(self, name: str, words: list[str], effect: Effect, command: ShellCommand, *, piped: bool) -> bool:
-        document = command.document
+        document = command.document or Word("", "", known=False)
         flag_at = next((at for at, word in enumerate(words[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", word)), None)
         if name in SHELLS and flag_at is not None:
             self.line(words[flag_at + 1], effect.cwd)
             return bool(re.fullmatch(r"(-[eux]*o pipefail |-[celux]+ )+", " ".join([*words[:-1], ""])))
         if name == "eval" or name in SHELLS:
-            inner = " ".join(words) if name == "eval" else document.text if document else ""
-            self.line(inner, effect.cwd)
+            self.line(" ".join(words) if name == "eval" else document.text, effect.cwd)
             if name == "eval" or all(word.startswith("-") for word in words) or "-c" in words:
                 effect.cannot_read("it runs text as commands")
         elif name in ("pushd", "popd", "cd", "case", "select", "function", "coproc", "alias", "trap", *WRAPPERS):
@@ -4574,10 +4651,10 @@ class LineStudy:
             effect.cannot_read(f"we cannot follow its `{name}`")
         elif name == "apply_patch":
             patch = Word(words[0], "") if words else document
-            effect.note_writes(patch_targets(patch.text) if patch else ())
-            effect.overwrites += effect.paths(patch_targets(patch.text, "Add File") if patch else ())
-            effect.removes += effect.paths(patch_removals(patch.text) if patch else ())
-            return bool(patch and patch.known and effect.writes)
+            effect.note_writes(patch_targets(patch.text))
+            effect.overwrites += effect.paths(patch_targets(patch.text, "Add File"))
+            effect.removes += effect.paths(patch_removals(patch.text))
+            return patch.known and bool(effect.writes)
         elif name == "rg":
             return study_ripgrep(name, words, effect, piped=piped and not command.redirects)
         elif name == "find":
@@ -4619,6 +4696,7 @@ def powershell_as_shell(line: str) -> str | None:
 
 EDIT_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
 READ_TOOLS = ("Read", "Grep", "Glob", "LS")
+TOOL_FAMILIES = dict.fromkeys(EDIT_TOOLS, "Edit") | dict.fromkeys(READ_TOOLS, "Read")
 RULE_TOOLS = ("Bash", "PowerShell", "WebFetch", "WebSearch", "AskUserQuestion", "*", *EDIT_TOOLS, *READ_TOOLS)
 
 
@@ -4647,7 +4725,8 @@ def _class_or_itself(match: re.Match[str]) -> str:
 def path_pattern(pattern: str, base: str) -> re.Pattern[str]:
     """Gitignore's rules: `*` stays in one folder, `**` does not, and a bare name matches at any depth."""
     steps = pattern.rstrip("/").split("/")
-    steps = ["**", *steps] if len(steps) == 1 and steps[0] not in ("", ".") else steps
+    if len(steps) == 1 and steps[0] not in ("", "."):
+        steps = ["**", *steps]
     plain = next((at for at, step in enumerate(steps) if re.search(r"[*?\[]", step)), len(steps))
     regex = re.escape(fold(resolve(base, "./" + "/".join(steps[:plain]))).replace(os.sep, "/").rstrip("/"))
     for step in steps[plain:]:
@@ -4666,9 +4745,9 @@ def path_matches(path: str, pattern: str, base: str) -> bool:
 def command_patterns(detail: str) -> frozenset[str]:
     """Commands are matched after the shell has read them, so a rule also counts without its quotes and `~`."""
     read = re.sub(r"""(["'])(.*?)\1""", r"\2", re.sub(r"(?<!\S)~(?=/)", lambda _: home_folder(), detail))
-    is_prefix = detail.endswith((":*", " *"))
-    forms = ([text[:-2], text[:-2] + " *"] if is_prefix else [text or "*"] for text in (detail, read))
-    return frozenset(pattern for patterns in forms for pattern in patterns)
+    if detail.endswith((":*", " *")):
+        return frozenset((detail[:-2], detail[:-2] + " *", read[:-2], read[:-2] + " *"))
+    return frozenset((detail or "*", read or "*"))
 
 
 class Rule(NamedTuple):
@@ -4693,7 +4772,8 @@ class Rule(NamedTuple):
         if self.detail.startswith("domain:") and tool == "WebFetch":
             from urllib.parse import urlsplit
 
-            host, domain = urlsplit(text.replace("\\", "/")).hostname or "", self.detail[7:].lower()
+            host = urlsplit(text.replace("\\", "/")).hostname or ""
+            domain = self.detail[7:].lower()
             return any(wildcard_match(pattern, host.rstrip(".")) for pattern in (domain, "*." + domain))
         return any(wildcard_match(pattern, text) for pattern in command_patterns(self.detail))
 
@@ -4722,7 +4802,7 @@ def parse_rule(text: str, source: str, *, foreign: bool = False) -> Rule:
     tool = tool_named(parts[1])
     if tool not in RULE_TOOLS and not tool.startswith("mcp__") and not foreign:
         raise Error(f"the rule {clip(text, 80)!r} names no known tool{suggestion(tool, RULE_TOOLS)}")
-    tool = "Edit" if tool in EDIT_TOOLS else "Read" if tool in READ_TOOLS else tool
+    tool = TOOL_FAMILIES.get(tool, tool)
     detail = (parts[2] or "").strip()
     return Rule(text, source, tool, "" if detail == "*" and tool != "Read" else detail)
 
@@ -4734,7 +4814,9 @@ class Rules(NamedTuple):
     folders: tuple[str, ...] = ()  # readable, beside the workspace
 
     def plus(self, other: Rules) -> Rules:
-        allow, ask, deny = self.allow + other.allow, self.ask + other.ask, self.deny + other.deny
+        allow = self.allow + other.allow
+        ask = self.ask + other.ask
+        deny = self.deny + other.deny
         return Rules(allow, ask, deny, self.folders + other.folders)
 
 
@@ -4760,7 +4842,9 @@ def rules_in(path: str, schema: Json, base: str) -> Rules:
 
 
 def effective_ceiling(ceiling: str) -> str:
-    for name in SETTINGS_NAMES if ceiling == "yolo" else ():
+    if ceiling != "yolo":
+        return ceiling
+    for name in SETTINGS_NAMES:
         settings = SettingsFile(config_path(name), OWN_SETTINGS).value
         if "disableBypassPermissionsMode" in {**settings, **settings.get("permissions", {})}:
             return "auto"
@@ -4949,13 +5033,15 @@ def effects_of(action: Action, home: str) -> list[Effect]:
         return [Effect(tool, cwd, action.text).cannot_read("it is PowerShell")]
     if tool in ("Bash", "PowerShell"):
         return LineStudy(home).line(line, cwd)
-    effect = Effect("Edit" if tool in EDIT_TOOLS else "Read" if tool in READ_TOOLS else tool, cwd, action.text)
+    effect = Effect(TOOL_FAMILIES.get(tool, tool), cwd, action.text)
     # Some CLIs trim a path, expand `~` or take out `..` before they follow links, so judge both readings.
     tidied = (os.path.normpath(re.sub(r"^~(?=/|$)", lambda _: home, path.strip())) for path in action.paths)
     paths = list(dict.fromkeys(effect.paths(dict.fromkeys((*tidied, *action.paths)), ())))
     effect.native_tool = tool
     if tool in EDIT_TOOLS:
-        effect.kind, effect.writes, effect.overwrites = Kind.EDIT, paths, effect.paths(action.overwrites, ())
+        effect.kind = Kind.EDIT
+        effect.writes = paths
+        effect.overwrites = effect.paths(action.overwrites, ())
         effect.removes = effect.paths(action.removes, ())
     elif tool == "Grep":
         globs = [glob for part in action.text.split() for glob in ([part] if "{" in part else part.split(","))]
@@ -5016,7 +5102,8 @@ class EffectJudge:
         if policy.read_only and effect.kind > Kind.SAFE and not self._named_by(policy.grants):
             unknown = f", and {one_line(effect.text, 40) or 'this'} is not known to only read"
             return "this agent is read-only" + ("" if self._changed else unknown)
-        for path in (*self._changed, *([effect.cwd] if effect.kind >= Kind.OPAQUE else ())):
+        acted_on = [*self._changed, effect.cwd] if effect.kind >= Kind.OPAQUE else self._changed
+        for path in acted_on:
             if policy.origin and is_within(path, policy.origin) and not is_within(path, policy.root):
                 return f"{path} is in the main checkout; this agent works in {policy.root}"
         if policy.origin and effect.skips_push_hook:
@@ -5281,7 +5368,8 @@ class Gate:
         return outcome.stdout
 
     async def _printed_by_git(self, search: Search) -> str | None:
-        root, names = checkout_root(search.folder), split_names(await self._ask_git(search, *search.git_listing))
+        root = checkout_root(search.folder)
+        names = split_names(await self._ask_git(search, *search.git_listing))
         spellings = {spelling for name in names for spelling in (name.strip("\n"), name.rpartition(":")[2])}
         return next(filter(self.policy.is_guarded, (os.path.join(root, name) for name in sorted(spellings))), None)
 
@@ -5304,7 +5392,8 @@ class Gate:
                     elif entry.name == ".git":
                         nested.append(os.path.dirname(entry.path))
                         config = os.path.join(entry.path, "config")
-                        hazards += [Hazard(config, False)] if is_secret(config) else []
+                        if is_secret(config):
+                            hazards += [Hazard(config, False)]
                     elif entry.is_dir() and not (restricted and policy.is_guarded(entry.path)):
                         pending.append(entry.path)
                     elif entry.name in IGNORE_FILES:
@@ -5404,9 +5493,11 @@ def wanted_routes(task: Task, branch: str, config: Config, profile_model: str = 
     routes = table_routes(task.task_category, branch, config)
     if profile_model:
         tier = next((tier for tier, word in CLAUDE_TIERS.items() if word in profile_model), "")
-        owner = "claude" if tier else "gemini" if profile_model.startswith("gemini") else "codex"
-        others = [route._replace(model=tier or route.model) for route in routes if route.provider != owner]
-        routes = [Route(owner, profile_model, routes[0].effort), *others]
+        vendor = "gemini" if profile_model.startswith("gemini") else "codex"
+        if tier:
+            vendor = "claude"
+        others = [route._replace(model=tier or route.model) for route in routes if route.provider != vendor]
+        routes = [Route(vendor, profile_model, routes[0].effort), *others]
     tier = next((route.model for route in routes if route.model in TIERS), "medium")
     if provider := task.provider:
         routes = [route for route in routes if route.provider == provider] or [Route(provider, tier, routes[0].effort)]
@@ -5422,10 +5513,10 @@ def resolve_route(route: Route, models: Sequence[Model]) -> Route:
     word = PROVIDERS[route.provider].tiers.get(tier, name)
     model = next((model for model in models if name == model.id or name in model.aliases), None)
     if model is None and tier in TIERS:
-        fitting = [model for model in models if word in model.aliases]
-        fitting = fitting or [model for model in models if model.id.removesuffix("-preview").endswith(word)]
-        newest = max(fitting, key=lambda model: version_of(model.id), default=None)
-        model = newest or next((model for model in models if model.is_default), models[0] if models else Model(""))
+        of_tier = [model for model in models if word in model.aliases]
+        of_tier = of_tier or [model for model in models if model.id.removesuffix("-preview").endswith(word)]
+        defaults = [model for model in models if model.is_default]
+        model = max(of_tier, key=lambda model: version_of(model.id), default=[*defaults, *models, Model("")][0])
     if model is None:
         return route._replace(model=name, effort="" if route.effort == "none" else route.effort)
     rank = EFFORTS.index({"ultracode": "xhigh", "none": "low", "": "medium"}.get(route.effort, route.effort))
@@ -5486,7 +5577,8 @@ def profile_in(path: str) -> Profile:
         return None if means_all else tuple(parse_rule(name, path, foreign=True) for name in names)
 
     model = fields.get("model", "").lower()
-    model = "" if model in ("inherit", "default", "null", "~") else model
+    if model in ("inherit", "default", "null", "~"):
+        model = ""
     families = CLAUDE_TIERS.values()
     if model and not any(family in model for family in families) and not re.match(r"gpt-|gemini-", model):
         raise Error(f"{path}: the model {model!r} is not known{suggestion(model, families)}")
@@ -5889,10 +5981,11 @@ class ClaudeDriver(Driver):
         if request not in self._counted:  # so that a live view, and a run that is cut short, have figures too
             self._counted[request] = self._tokens(message["message"].get("usage") or {})
             self.outputs.append(Spent(*self._counted[request]))
-        for block in () if self._api_error else message["message"]["content"]:
-            if block.get("type") == "text" and block["text"]:
-                self._last_said = hash(block["text"])
-                self.outputs.append(Said(block["text"]))
+        if not self._api_error:
+            for block in message["message"]["content"]:
+                if block.get("type") == "text" and block["text"]:
+                    self._last_said = hash(block["text"])
+                    self.outputs.append(Said(block["text"]))
 
     @staticmethod
     def _tokens(usage: Json) -> tuple[int, int]:
@@ -5902,7 +5995,8 @@ class ClaudeDriver(Driver):
     def _on_result(self, result: Json) -> None:
         inputs, outputs = self._tokens(result.get("usage") or {})
         counted, self._counted = self._counted.values(), {}
-        inputs, outputs = inputs - sum(each[0] for each in counted), outputs - sum(each[1] for each in counted)
+        inputs = inputs - sum(each[0] for each in counted)
+        outputs = outputs - sum(each[1] for each in counted)
         self.outputs.append(Spent(max(0, inputs), max(0, outputs), self._new_cost(result)))
         for uuid in result.get("user_message_uuids", list(self._unanswered)):
             self.unheard.pop(uuid, None)
@@ -5960,7 +6054,8 @@ class ClaudeDriver(Driver):
             return Action(INTERNAL, cwd, path)
         if tool in EDIT_TOOLS:
             new = given.get("new_string") or given.get("content") or given.get("new_source") or ""
-            preview, whole = short_diff(given.get("old_string", ""), new), (path,) if tool == "Write" else ()
+            preview = short_diff(given.get("old_string", ""), new)
+            whole = (path,) if tool == "Write" else ()
             return Action(tool, cwd, paths=(path,), preview=preview, overwrites=whole)
         if tool == "Glob":
             fixed_start = re.split(r"[^/]*[*?\[{]", given.get("pattern", ""))[0]
@@ -6089,8 +6184,9 @@ class CodexDriver(Driver):
         for entry in listed["data"]:
             efforts = [each["reasoningEffort"] for each in entry["supportedReasoningEfforts"]]
             models.append(Model(entry["id"], (), efforts, entry["isDefault"]))
-        if config.get("model") and config.get("model_provider") not in (None, "openai"):
-            models = models if any(model.id == config["model"] for model in models) else [Model(config["model"])]
+        is_third_party = config.get("model") and config.get("model_provider") not in (None, "openai")
+        if is_third_party and all(model.id != config["model"] for model in models):
+            models = [Model(config["model"])]
         self.outputs.append(Listed(models))
 
     def _gated_config(self, theirs: Json, hook_keys: list[str]) -> Json:
@@ -6142,7 +6238,8 @@ class CodexDriver(Driver):
         }
         thread = without_empty(thread) | {"approvalPolicy": "untrusted", "approvalsReviewer": "user"}
         reply = yield from (self._resume if options.resume else self._start)(thread | {"config": self._config})
-        self.conversation_id, self._is_open = reply["thread"]["id"], True
+        self.conversation_id = reply["thread"]["id"]
+        self._is_open = True
         self._check_version(reply["thread"].get("cliVersion", ""))
         self._flush()
 
@@ -6220,7 +6317,8 @@ class CodexDriver(Driver):
         self.outputs.append(Closed())
 
     def receive(self, message: Json) -> None:
-        method, given = message.get("method"), message.get("params") or {}
+        method = message.get("method")
+        given = message.get("params") or {}
         if not method:
             self._peer.take_reply(message)
         elif "id" in message:
@@ -6269,7 +6367,8 @@ class CodexDriver(Driver):
 
     def _on_turn_end(self, turn: Json) -> None:
         self._turn, self._last_turn = "", turn["id"]
-        was_interrupting, self._is_interrupting = self._is_interrupting, False
+        was_interrupting = self._is_interrupting
+        self._is_interrupting = False
         if turn["status"] != "completed" and not was_interrupting:
             self.outputs.append(
                 TurnEnded(self._failure(turn.get("error") or {"message": f"the turn {turn['status']}"}))
@@ -6324,7 +6423,8 @@ class CodexDriver(Driver):
             return Action("CodexRequest", cwd, compact(given))
         with suppress(ValueError):
             words = shlex.split(line) if len(line) <= MAX_COMMAND_CHARS else [""]
-            (folder, shell), flags = os.path.split(words[0]), words[1:-1]
+            (folder, shell) = os.path.split(words[0])
+            flags = words[1:-1]
             is_powershell = re.fullmatch(r"(?i)(powershell|pwsh)(\.exe)?", shell)
             if shell in SHELLS and folder in self.options.shell_folders and flags in (["-c"], ["-lc"]):
                 line = words[-1].removeprefix(self.PREFIX)
@@ -6430,7 +6530,9 @@ class AcpDriver(Driver):
         while self.unheard:
             text = self._with_instructions("\n\n".join(self.unheard.values()), self.options.system_prompt)
             self.unheard = {}
-            self._is_busy, self._is_cancelling, self._text = True, False, io.StringIO()
+            self._is_busy = True
+            self._is_cancelling = False
+            self._text = io.StringIO()
             reply = yield "session/prompt", {"sessionId": self.conversation_id, "prompt": [text_part(text)]}
             self._is_busy = False
             usage = reply.get("usage") or {}
@@ -6469,7 +6571,8 @@ class AcpDriver(Driver):
         elif update["sessionUpdate"] == "tool_call":
             self._end_text()
         elif update["sessionUpdate"] == "usage_update" and (cost := update.get("cost")):
-            before, self._cost = self._cost or self.options.spent_before, cost.get("amount", 0)
+            before = self._cost or self.options.spent_before
+            self._cost = cost.get("amount", 0)
             self.outputs.append(Spent(0, 0, max(0, self._cost - before)))
 
     def _answer(self, request: Json, allowed: bool, text: str) -> None:
@@ -6548,7 +6651,8 @@ class GeminiDriver(AcpDriver):
         if kind == "execute":
             prose = "".join(part.get("content", {}).get("text", "") for part in call.get("content", ()))
             folder = re.match(r"\[in ([^\]]*)\]", prose)
-            cwd = os.path.join(cwd, folder[1]) if folder else cwd
+            if folder:
+                cwd = os.path.join(cwd, folder[1])
             action = Action("PowerShell" if WINDOWS else "Bash", cwd, call["title"])
         elif kind == "read":
             action = Action("Read", cwd, paths=tuple(place["path"] for place in call.get("locations", ())))
@@ -6605,8 +6709,8 @@ exit 126
 
     def overhear(self, stderr: str) -> None:
         """It retries a rate limit for ever, and says so only in its log."""
-        for line in stderr.splitlines() if self._is_busy else ():
-            if "stream error" in line and "small=true" not in line:
+        for line in stderr.splitlines():
+            if self._is_busy and "stream error" in line and "small=true" not in line:
                 failure = failure_from(line.partition("error.error=")[2] or line.partition(" error=")[2])
                 if failure.kind == "rate_limit":
                     self.outputs.append(TurnEnded(failure))
@@ -6640,7 +6744,9 @@ exit 126
             self._choose(waiting, None)
 
     def _on_permission(self, message: Json, call: Json) -> None:
-        cwd, kind, given = self.options.cwd, call.get("kind"), self._inputs.get(call["toolCallId"])
+        cwd = self.options.cwd
+        kind = call.get("kind")
+        given = self._inputs.get(call["toolCallId"])
         if call["toolCallId"] in self._answered and given is None:
             self._choose(message, None)
             return
@@ -6800,7 +6906,7 @@ def _codex_denials(config: Json) -> Iterator[str]:
     for base, access in profile.get("filesystem", {}).items():
         for path, mode in access.items() if isinstance(access, dict) else [("", access)]:
             if mode in ("deny", "none"):
-                start = "." if base.startswith(":") else "/" + base if base.startswith("/") else base
+                start = {":": ".", "/": "/" + base}.get(base[:1], base)  # as our rules spell the project and the root
                 yield f"Read({start}/{path})"
     for domain, mode in profile.get("network", {}).get("domains", {}).items():
         if mode == "deny":
@@ -6911,14 +7017,11 @@ def find_cli(provider: str, folders: Sequence[str] = ()) -> list[str]:
     if launcher.endswith(os.path.join("codex", "bin", "codex.js")):
         # npm's launcher only starts the native program, and then sits on 40 MB.
         package = os.path.dirname(os.path.dirname(launcher))
-        found = {
-            native
-            for folder in (os.path.dirname(package), os.path.join(package, "node_modules", "@openai"))
-            for name in list_folder(folder)
-            for target in list_folder(os.path.join(folder, name, "vendor"))
-            if (native := find_program("codex", [os.path.join(folder, name, "vendor", target, "bin")]))
-        }
-        return list(found) if len(found) == 1 else argv
+        patterns = ("*/vendor/*/bin/codex", "*/vendor/*/bin/codex.exe")
+        near = (os.path.dirname(package), os.path.join(package, "node_modules", "@openai"))
+        found = [path for folder in near for path in matching_files(folder, patterns)]
+        if len(found) == 1:
+            return found
     return argv
 
 
@@ -6950,12 +7053,13 @@ REMOTE_SCRIPT = (
 
 def cli_mounts(provider: str, private: str) -> Iterator[tuple[str, str, str]]:
     """A CLI gets folders of the agent's own, so nothing that is written there reaches the user's CLI."""
-    for number, folder in enumerate(PROVIDERS[provider].folders if provider else ()):
-        own = make_folder(os.path.join(private, f"{provider}-{number}"))
-        yield "--bind", own, make_folder(folder.path)
-        for name in (*folder.settings.split(), *folder.login.split()):
-            throw_away(os.path.join(own, name))  # an earlier run may have made one where the user has none
-            yield "--bind" if name == folder.login else "--ro-bind", os.path.join(folder.path, name), ""
+    if provider:
+        for number, folder in enumerate(PROVIDERS[provider].folders):
+            own = make_folder(os.path.join(private, f"{provider}-{number}"))
+            yield "--bind", own, make_folder(folder.path)
+            for name in (*folder.settings.split(), *folder.login.split()):
+                throw_away(os.path.join(own, name))  # an earlier run may have made one where the user has none
+                yield "--bind" if name == folder.login else "--ro-bind", os.path.join(folder.path, name), ""
 
 
 def sandbox_prefix(policy: Policy, provider: str, private: str) -> list[str]:
@@ -7029,7 +7133,9 @@ class Site(NamedTuple):
 
     def program(self, argv: Sequence[str], extra: Mapping[str, str], provider: str = "") -> Program:
         """For a provider's CLI or, with none, for a check."""
-        placement, cwd, variables = self.placement, self.policy.cwd, {**self.variables, **extra}
+        placement = self.placement
+        cwd = self.policy.cwd
+        variables = {**self.variables, **extra}
         if placement.is_remote:
             script = self._remote_script(argv, variables, stdin="&4" if provider else "/dev/null")
             return Program(self._remote_shell(), cwd, agent_environment(), os.fsencode(script) + b"\n")
@@ -7141,8 +7247,9 @@ class Link:
 
     def _on_stderr(self, data: bytes) -> None:
         self._stderr.feed(data)
-        for conversation in () if self.is_shared else self._everyone():
-            conversation.act(partial(conversation.driver.overhear, to_text(data)))
+        if not self.is_shared:
+            for conversation in self._everyone():
+                conversation.act(partial(conversation.driver.overhear, to_text(data)))
 
     def _on_exit(self) -> None:
         self.is_usable = False
@@ -7166,8 +7273,7 @@ class Conversation:
         self.listed: Future[list[Model]] = Future()
         self.closed: Future[None] = Future()
         self.is_listed = False
-        self._turn: Future[None] = Future()
-        self._turn.resolve(None)
+        self._turn = resolved()
         self._failure: Failure | None = None
         self._link = link
         self._on_output = on_output
@@ -7375,7 +7481,6 @@ class Clis:
 # are plain folders in it. Snapshots live in a store of the agent's own, so nothing is written to the user's `.git`.
 
 Step = Sequence[str]  # some work: the tree before it, and the tree after
-LINK_MODE = "120000"
 GITLINK_MODE = "160000"
 SUSPECT_ROW = r"(?:^|\0)([^H\0]|H(?= 16)) (\d+) (\w+) \d\t([^\0]+)"
 RAW_DIFF = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none")
@@ -7579,7 +7684,8 @@ class Store:
         distinct = {(before, after) for before, after in steps if before != after}
         if not distinct:
             return
-        git, trees = self.git(), {tree for step in distinct for tree in step}
+        git = self.git()
+        trees = {tree for step in distinct for tree in step}
         ids = [await git("rev-list", "--objects", "--no-object-names", "--filter=blob:none", *trees)]
         for step in distinct:
             async for change in paced(await self.changes(*step)):
@@ -7914,7 +8020,8 @@ class Landing:
         done: list[tuple[str, str]] = []  # each name, with the backup of what it held
         try:
             async for change in paced(changes):
-                target, backup = os.path.join(self._root, change.path), ""
+                target = os.path.join(self._root, change.path)
+                backup = ""
                 source = "" if change.new == ABSENT else os.path.join(staging, "new", change.path)
                 now = self._signature(change.path)
                 if now != self._signatures[change.path] and (now or change.old != ABSENT):
@@ -8064,7 +8171,9 @@ class PrivateRepository:
 
     def _write_settings(self, fields: Sequence[str]) -> None:
         """The repository's own settings, and those that the user's config includes, as that may depend on its path."""
-        lines, main_files, their_hooks = [], dict[str, str](), os.path.join(git_folders(self.theirs)[-1], "hooks")
+        lines = []
+        main_files = dict[str, str]()
+        their_hooks = os.path.join(git_folders(self.theirs)[-1], "hooks")
         for scope, source, setting in zip(fields[::3], fields[1::3], fields[2::3]):
             key, has_value, value = setting.partition("\n")
             is_included = main_files.setdefault(scope, source) != source
@@ -8104,7 +8213,7 @@ class PrivateRepository:
 
     def _write_refs(self, listing: str, start: str) -> None:
         packed, known = [], {start} - {""}
-        for line in listing.split("\n") if listing else ():
+        for line in filter(None, listing.split("\n")):
             object_id, name, target = line.split(" ")
             if target:
                 write_file(self.path(name), os.fsencode(f"ref: {target}\n"))
@@ -8251,7 +8360,8 @@ class Attribution:
 
     async def starting_versions(self, changes: Sequence[Change], deeds: Deeds, prefix: str) -> dict[str, Entry]:
         """For the changes that were not made to the version at the start: the version that they were made to."""
-        repository, first = self._repository, self._repository.first_commit
+        repository = self._repository
+        first = self._repository.first_commit
         grounds, visited = self._grounds()
         switched: set[str] = set()
         for commit in visited - {first}:
@@ -8264,7 +8374,8 @@ class Attribution:
             return {}
         names = [change.path for change in doubtful]
         sources = {commit: await self._as_git_writes(commit, names) for commit in {"", *visited}}
-        trail, found = await self._trail(watched.intersection(names)), {}
+        trail = await self._trail(watched.intersection(names))
+        found = {}
         async for name, start, end in paced(doubtful):
             gits = {commit: source.get(name, ABSENT) for commit, source in sources.items()}
             places = {prefix + name, *parent_names(prefix + name), "."}
@@ -8338,16 +8449,18 @@ class Attribution:
         events = [(writers.get((command, tree), event), tree) for command, event, tree in events]
         git = Git(self._repository.folder, GIT_DIR=self._repository.own_path(), GIT_ALLOW_PROTOCOL="none")
         trail: dict[str, list[Sighting]] = {name: [] for name in names}
-        for (event, tree), _ in itertools.groupby(events if names else ()):
-            entries, written = await tree_entries(git, tree), set[str]()
-            if event not in ("seen", "stashed"):
-                unlike_index = split_names(await git("cat-file", "blob", event))
-                written = names.intersection(entries).difference(unlike_index)
-                ids = "".join(f"{entry.id}\n" for entry in entries.values())  # `git restore` leaves the index alone
-                known = await self._repository.git("cat-file", "--batch-check=%(objectname)", stdin=ids.encode())
-                written.update(name for name, line in zip(entries, known.split("\n")) if " " not in line)
-            for name in names:
-                trail[name].append(Sighting(entries.get(name, ABSENT), event != "seen", name in written))
+        if names:
+            for (event, tree), _ in itertools.groupby(events):
+                entries = await tree_entries(git, tree)
+                written = set[str]()
+                if event not in ("seen", "stashed"):
+                    unlike_index = split_names(await git("cat-file", "blob", event))
+                    written = names.intersection(entries).difference(unlike_index)
+                    ids = "".join(f"{entry.id}\n" for entry in entries.values())  # `git restore` leaves the index alone
+                    known = await self._repository.git("cat-file", "--batch-check=%(objectname)", stdin=ids.encode())
+                    written.update(name for name, line in zip(entries, known.split("\n")) if " " not in line)
+                for name in names:
+                    trail[name].append(Sighting(entries.get(name, ABSENT), event != "seen", name in written))
         return trail
 
 
@@ -8444,13 +8557,6 @@ def is_environment(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in ("pyvenv.cfg", "conda-meta"))
 
 
-def matching_files(folder: str, patterns: Iterable[str]) -> Iterator[str]:
-    import glob
-
-    for pattern in patterns:
-        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
-
-
 def editable_records(environment: str) -> Iterator[str]:
     folders = ("lib/*/site-packages", "Lib/site-packages")
     return matching_files(environment, (f"{folder}/{name}" for folder in folders for name in EDITABLE_RECORDS))
@@ -8472,7 +8578,10 @@ async def copy_large(source: str, target: str) -> None:
     )
     cloning = ["cp", "-a", "--reflink=auto"] if LINUX else ["cp", "-Rpc"]
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    for command in ([] if WINDOWS else [cloning]) + [[sys.executable, "-I", "-c", fallback]]:
+    commands = [[sys.executable, "-I", "-c", fallback]]
+    if not WINDOWS:
+        commands.insert(0, cloning)
+    for command in commands:
         throw_away(target)
         outcome = await run_program(Program([*command, source, target], home_folder(), plain_environment()))
         if outcome.status == 0:
@@ -8503,7 +8612,8 @@ class Surroundings:
         self.variables: dict[str, str] = {}
         self.has_python = False
         self._namespace: tuple[int, ...] | None = None
-        vars(self).update(load(side_path(root, "surroundings.json")) if copy_home(root) else {})
+        if copy_home(root):
+            vars(self).update(load(side_path(root, "surroundings.json")))
         self.mounts = [Mount(*mount) for mount in self.mounts]
 
     def save(self) -> None:
@@ -8661,21 +8771,25 @@ class Furnisher:
                 target = side_path(self._root, "environments", str(len(self._folders)), os.path.basename(folder))
                 self._folders[target] = os.path.realpath(folder)
                 self.surroundings.moves[folder] = self.surroundings.moves[os.path.realpath(folder)] = target
-                self.surroundings.variables.update({"VIRTUAL_ENV": target} if folder == managed else {})
+                if folder == managed:
+                    self.surroundings.variables.update({"VIRTUAL_ENV": target})
 
     async def _link_neighbours(self) -> None:
         """A project may depend on `../shared` or `../../shared`."""
         theirs, ours = self._checkout, self._root
         while ours != copy_home(self._root):
-            theirs, ours = os.path.dirname(theirs), os.path.dirname(ours)
+            theirs = os.path.dirname(theirs)
+            ours = os.path.dirname(ours)
             names = list_folder(theirs) if os.access(theirs, os.R_OK) else []
-            async for name in paced(names if len(names) <= MAX_NEIGHBOURS else ()):
-                if not name.startswith("."):
-                    with suppress(OSError):  # the copy itself is there; and Windows may allow no links
-                        os.symlink(os.path.join(theirs, name), os.path.join(ours, name))
+            if len(names) <= MAX_NEIGHBOURS:
+                async for name in paced(names):
+                    if not name.startswith("."):
+                        with suppress(OSError):  # the copy itself is there; and Windows may allow no links
+                            os.symlink(os.path.join(theirs, name), os.path.join(ours, name))
 
     async def _bring_ignored(self, prefix: str) -> None:
-        folder, wanted = os.path.join(self._checkout, prefix), list[str]()
+        folder = os.path.join(self._checkout, prefix)
+        wanted = list[str]()
         patterns = read_text(os.path.join(folder, ".worktreeinclude"))
         if patterns.strip():
             write_file(path := side_path(self._root, "include"), to_bytes("\n".join(patterns.splitlines())))
@@ -8709,7 +8823,8 @@ class Furnisher:
             self._rewrite(target, target)
         elif await is_larger(real, files=200, size=MAX_STORED_FILE_BYTES):
             self._folders[target] = real
-            self._optional.update(() if is_wanted else [target])
+            if not is_wanted:
+                self._optional.update([target])
             self.surroundings.moves[real] = target
         else:
             self.surroundings.moves[real] = target
@@ -8734,12 +8849,13 @@ class Furnisher:
     async def _bring_large_folders(self, repositories: Sequence[str], *, may_mount: bool) -> None:
         surroundings = self.surroundings
         covers = self._covers(repositories) if may_mount else []
-        for number, (target, source) in enumerate(self._folders.items() if may_mount else ()):
-            layer = side_path(self._root, "layers", str(number))
-            for folder in (target, os.path.join(layer, "upper"), os.path.join(layer, "work")):
-                os.makedirs(folder, exist_ok=True)
-            await self._relocate(source, os.path.join(layer, "upper"))
-            surroundings.mounts.append(Mount(source, target, layer))
+        if may_mount:
+            for number, (target, source) in enumerate(self._folders.items()):
+                layer = side_path(self._root, "layers", str(number))
+                for folder in (target, os.path.join(layer, "upper"), os.path.join(layer, "work")):
+                    os.makedirs(folder, exist_ok=True)
+                await self._relocate(source, os.path.join(layer, "upper"))
+                surroundings.mounts.append(Mount(source, target, layer))
         surroundings.mounts += covers
         with suppress(Error):
             if surroundings.overlays and surroundings.namespace():
@@ -8871,7 +8987,8 @@ class Changeset:
         self.store = Store(journal.path("store"), self.checkout)
 
     def save(self) -> None:
-        saved, draft = vars(self.record.work), vars(self.work.changed({}))
+        saved = vars(self.record.work)
+        draft = vars(self.work.changed({}))
         if fields := {name: value for name, value in draft.items() if value != saved.get(name)}:
             self.journal.add(WorkChanged(fields))
 
@@ -8984,8 +9101,8 @@ async def git_worktree_step(copy: Changeset) -> Step:
     with_crlf = [change for change, path in paths if os.path.isfile(path) and b"\r\n" in read_bytes(path, 0, 65536)]
     for change in with_crlf:  # `text=auto` may have taken the line endings out
         blobs = [(await store.git().attempt("cat-file", "blob", side.id)).stdout for side in change[1:]]
-        for at, side in enumerate((change.old, change.new) if b"\r\n" not in blobs[0] else ()):
-            if side != ABSENT:
+        for at, side in enumerate((change.old, change.new)):
+            if side != ABSENT and b"\r\n" not in blobs[0]:
                 blob = await store.git()("hash-object", "-w", "--stdin", stdin=re.sub(rb"\r?\n", b"\r\n", blobs[at]))
                 trees[at] = await store.edited(trees[at], {change.path: Entry(side.mode, blob)})
     return trees
@@ -9055,7 +9172,8 @@ class Copy(Changeset):
             self.journal.warn("its server ended during the checks, so the diff may hold what they left")
         if work.git:
             await capture_git_worktree(self, self.path)
-            work.ignored = await self._ignored_work() if os.path.exists(self.store.path("index")) else work.ignored
+            if os.path.exists(self.store.path("index")):
+                work.ignored = await self._ignored_work()
             self.save()
             return
         scanner = self._scanner()
@@ -9074,7 +9192,9 @@ class Copy(Changeset):
         """Set `tree` to the start plus what the agent changed."""
         work, store = self.work, self.store
         await self._store_originals(await store.changes(work.start, seen))
-        changes, deeds, starts = await store.changes(work.start, seen), await self.deeds(), {}
+        changes = await store.changes(work.start, seen)
+        deeds = await self.deeds()
+        starts = {}
         remaining = changes
         for prefix in sorted(work.nested, reverse=True):  # the innermost first
             own = [each._replace(path=each.path[len(prefix) :]) for each in remaining if each.path.startswith(prefix)]
@@ -9168,11 +9288,13 @@ class Copy(Changeset):
             litter = await self._remove_litter()
             if any(change.path.endswith(".gitignore") for change in litter):  # that may have hidden more
                 litter += await self._remove_litter()
-            written, touched = self._named("written"), {change.path for change in litter}
-            for name, old, _ in await self.store.changes(work.base, work.tree) if litter else ():
-                # A new file that the agent did not write is the report of a check that it ran itself.
-                if name in touched and (old != ABSENT or name in written):
-                    rewritten.append(name)
+            written = self._named("written")
+            touched = {change.path for change in litter}
+            if litter:
+                for name, old, _ in await self.store.changes(work.base, work.tree):
+                    # A new file that the agent did not write is the report of a check that it ran itself.
+                    if name in touched and (old != ABSENT or name in written):
+                        rewritten.append(name)
             work.is_being_checked = False
             self.save()
 
@@ -9218,13 +9340,13 @@ class Copy(Changeset):
         import shutil
 
         surroundings = Surroundings(self.path)
-        repositories = [prefix + ".git" for prefix in self.work.nested if self.work.strays]
-        for name in (*self.work.ignored, *repositories):
+        repositories = self.work.nested if self.work.strays else []
+        for name in (*self.work.ignored, *(prefix + ".git" for prefix in repositories)):
             if os.path.exists(source := surroundings.on_disk(os.path.join(self.path, name))):
                 target = os.path.join(self._keep, name)
                 make_folder(os.path.dirname(target))
                 shutil.move(source, target)
-        for prefix in self.work.nested if self.work.strays else ():  # its commits build on the user's objects
+        for prefix in repositories:  # its commits build on the user's objects
             objects = os.path.join(self._keep, prefix, ".git", "objects")
             with suppress(FileNotFoundError):
                 shutil.move(self._repository(prefix).objects, objects + "-borrowed")
@@ -9275,13 +9397,16 @@ class CopyMaker(Copy):
         has_work, was_open = work.is_unmerged, self.is_open
         own_steps = await self._steps_to_carry() if has_work else []
         await self.remove(WorkState.KEPT if has_work else WorkState.REMOVED)
-        for caveat in self.caveats if was_open else ():
-            self.journal.warn(caveat)
+        if was_open:
+            for caveat in self.caveats:
+                self.journal.warn(caveat)
         if not git_folders(self.checkout):
             raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back")
         earlier, self.path = work, copy_path(record.id, self.checkout)
         self.work = Work().changed({"merged_from": work.merged_from, "merges": work.merges})
-        commit = "" if has_work or work.merged_from else record.task.base  # later work is redone on what the user has
+        commit = (
+            "" if has_work or work.merged_from else record.task.base_commit
+        )  # later work is redone on what the user has
         await self._make(commit, [] if has_work else dependencies)
         await self._carry_over(own_steps, earlier)
         self.work.state, self.work.made_in_run, self.work.is_read_only = (
@@ -9467,8 +9592,7 @@ class Tracker(Changeset):
         self._ignored: set[str] = set()  # when the programs that are under way began
         self._began = 0.0
         self._was_cut_short = self.work.is_acting
-        self._last_look: Future[None] = Future()
-        self._last_look.resolve(None)
+        self._last_look = resolved()
 
     async def before(self, action_id: str, verdict: Verdict) -> None:
         named = frozenset(self._name(path) for path in verdict.writes if is_within(path, self.checkout))
@@ -9554,7 +9678,8 @@ class Tracker(Changeset):
 
     async def _written_by_programs(self, changes: Sequence[Change], foreign: set[str]) -> set[str]:
         """A file that was there before, but ignored, is not new just because git has come to see it."""
-        gone, written = {change.old for change in changes if change.new == ABSENT}, set()
+        gone = {change.old for change in changes if change.new == ABSENT}
+        written = set()
         async for name, old, new in paced(changes):
             places = {name, *parent_names(name)}
             found = file_status(os.path.join(self.checkout, name))
@@ -9578,10 +9703,13 @@ class Tracker(Changeset):
             work.base, tangled = await self.store.combine(work.base, (last, await self.store.edited(last, others)))
             work.tangled = sorted({*work.tangled, *tangled})
         elif own:
-            work.base, work.tangled = await self.store.edited(last, others), []
+            work.base = await self.store.edited(last, others)
+            work.tangled = []
         else:
             return
-        work.state, work.start, work.tree = WorkState.APPLIED, work.base, seen
+        work.state = WorkState.APPLIED
+        work.start = work.base
+        work.tree = seen
         for name, old, new in own:
             if self._changed.setdefault(name, old) == new:
                 del self._changed[name]
@@ -9645,12 +9773,13 @@ class Ruleset:
             answer = await self._call([], None, {"type": "object", "required": ["ready", "load-rules"]})
             if answer["ready"] is not True:
                 raise Error(f"{self._path} says that it is not ready: {clip(compact(answer), 200)}")
-            self._checked, self._is_on = current, answer["load-rules"] is True
+            self._checked = current
+            self._is_on = answer["load-rules"] is True
         return bool(current) and self._is_on
 
     async def apply(self, routes: Sequence[Route], task: Task, catalog: Mapping[str, Sequence[Model]]) -> list[Route]:
-        resolved = dict.fromkeys(resolve_route(route, catalog.get(route.provider, ())) for route in routes)
-        candidates = [_candidate(route, rank) for rank, route in enumerate(resolved, 1)]
+        named = dict.fromkeys(resolve_route(route, catalog.get(route.provider, ())) for route in routes)
+        candidates = [_candidate(route, rank) for rank, route in enumerate(named, 1)]
         asked = {"provider": task.provider or None, "model": task.model or None, "effort": task.effort or None}
         given = "".join(key[0] for key, value in asked.items() if value)
         mode = {"": "auto", "pm": "provider_model", "pme": "explicit"}.get(given, "provider")
@@ -9695,7 +9824,7 @@ class Ruleset:
 
 
 class Plan(NamedTuple):
-    task: Task  # with `cwd` made real, and `base` a commit's id
+    task: Task  # with `cwd` made real
     root: str  # the user's checkout
     config: Config
     policy: Policy
@@ -9843,8 +9972,8 @@ class Planner:
         policy = await self.policy(working_folder(task.cwd, ""))
         if task.isolation and not git_folders(policy.root):
             raise Error(f"isolation needs a git checkout, and {policy.cwd} is not in one")
-        if task.base:
-            task = task._replace(base=await self._commit_named(task.base, policy.root))
+        if task.base and not task.base_commit:
+            task = task._replace(base_commit=await self._commit_named(task.base, policy.root))
         names = filter(None, (task.outer_profile, task.profile))
         profiles = [self._profile(name, policy.root, policy.cwd) for name in names]
         policy = granting(policy, task, profiles)._replace(origin=task.origin)
@@ -9877,7 +10006,8 @@ class Planner:
         # One that was signed out a moment ago goes last, not away: the user may have signed in since.
         doubtful = [route for route in routes if self._clis.seems_signed_out(route.provider)]
         main = [route for route in routes if route not in doubtful and route.provider not in SPARE_PROVIDERS]
-        routes = list(dict.fromkeys((*main, *doubtful, *routes))) if doubtful else routes
+        if doubtful:
+            routes = list(dict.fromkeys((*main, *doubtful, *routes)))
         return plan._replace(routes=routes, passed_over=passed_over)
 
     def _usable(self, routes: list[Route], plan: Plan, passed_over: dict[str, str]) -> list[Route]:
@@ -9995,7 +10125,10 @@ def conversation_options(
         closed = ["~/.ssh/**", "~/.aws/**", "~/.gnupg/**"]
     folders = folders_down_to(policy.cwd, policy.root)
     shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
+    environment = dict(variables)
     trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
+    if trace:  # the same trace, and a span of its own
+        environment["TRACEPARENT"] = f"{trace[1]}-{random_hex(8)}-{trace[2]}"
 
     def offers(tool: str) -> bool:
         kind = parse_rule(tool, "").tool
@@ -10020,7 +10153,7 @@ def conversation_options(
         has_skills=any(os.path.isdir(os.path.join(folder, provider.skills_folder)) for folder in folders),
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         network=plan.config.has_network or policy.ceiling == "yolo",
-        environment=dict(variables) | ({"TRACEPARENT": f"{trace[1]}-{random_hex(8)}-{trace[2]}"} if trace else {}),
+        environment=environment,
     )
 
 
@@ -10054,6 +10187,13 @@ class Admission:
         self._waiting: dict[object, dict[str, SlotRequest]] = {}  # a line for each kind of slot, by holder
         self._timer: Timer | None = None
 
+    def _line_for(self, request: SlotRequest) -> dict[str, SlotRequest]:
+        return self._waiting.setdefault((request.limits, bool(request.may_wait), *request.pools), {})
+
+    def enqueue(self, request: SlotRequest) -> None:
+        self._line_for(request)[request.want.holder] = request
+        self._admit_after(0)
+
     def leave(self, holder: str) -> None:
         """Give back a place in the queue or a slot, whichever it has by now."""
         for line in self._waiting.values():
@@ -10084,7 +10224,7 @@ class Admission:
         for request in newcomers:
             if not request.granted.done:
                 request.may_wait = (*request.may_wait, "cap")  # it has been accepted, whatever fills up later
-                self._waiting.setdefault((request.limits, *request.pools), {})[request.want.holder] = request
+                self._line_for(request)[request.want.holder] = request
         if any(claim.server != self.ledger.server for claim in claims):
             self._admit_after(POLL_S)  # nobody tells us when another server lets go
 
@@ -10499,6 +10639,7 @@ class Dialogue:
         self._on_ask = on_ask
         self._on_acted = on_acted
         self._handed = 0  # how many of the messages the conversation has been given
+        self._closing: Future[None] = resolved()
         self._kept = b""  # earlier answers of this run; otherwise each thing that the agent says replaces the last
         self._replies: dict[str, Fiber[None]] = {}  # to what it has asked, by the id of that
 
@@ -10525,14 +10666,15 @@ class Dialogue:
         self._handed = 0
         self._kept = b""
 
-    async def hang_up(self) -> None:
-        """Returns when nothing of the conversation runs any more."""
+    def hang_up(self) -> Future[None]:
+        """The CLI is not heard from now on. The result comes when nothing of the conversation runs any more."""
         for reply in list(self._replies.values()):
             reply.cancel(Failure("stopped", "the run has ended"))
-        if self.conversation:
-            self._note_if_heard(self.conversation)
-            await self.conversation.close()
+        if talk := self.conversation:
+            self._note_if_heard(talk)
             self.conversation = None
+            self._closing = Fiber(talk.close())
+        return self._closing
 
     def _with_messages(self, *texts: str) -> str:
         new_messages = self._record.messages[self._handed :]
@@ -10550,7 +10692,9 @@ class Dialogue:
 
     def on_output(self, output: DriverOutput) -> None:
         talk, journal = self.conversation, self._journal
-        assert talk
+        if not talk:
+            return
+        self._record.run.active = time.time()
         if isinstance(output, (Said, Asked)) and talk.driver.conversation_id != self._record.conversation_id:
             journal.add(Connected(talk.driver.conversation_id))  # only now is there anything to resume
         self._note_if_heard(talk)
@@ -10577,6 +10721,7 @@ class Dialogue:
         try:
             decision = await self._on_ask(ask)
         except Exception as error:  # the gate fails closed
+            self._journal.add(Denied(explain_error(error)))
             decision = Decision(False, f"Denied: {explain_error(error)}")
         finally:
             self._replies.pop(ask.ask_id, None)
@@ -10602,7 +10747,10 @@ Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by ag
 
 def slot_request(record: Record, plan: Plan, owner: Owner, parent: Run | None, *, may_queue: bool) -> SlotRequest:
     """The record need have no run yet."""
-    task, config, placement, policy = plan.task, plan.config, plan.placement, plan.policy
+    task = plan.task
+    config = plan.config
+    placement = plan.placement
+    policy = plan.policy
     want = Claim(record.id, f"{task.name} ({record.id})" if task.name else record.id, policy.root, owner.id)
     want = want._replace(since=time.time(), writer=not task.read_only, ancestors=parent.lineage if parent else ())
     if not task.read_only:
@@ -10640,9 +10788,8 @@ class Run:
         self.surroundings = Surroundings("")
         self._absent_settings: set[str] = set()  # the sandbox cannot make these read-only
         self._fiber = Fiber(self._perform())
-        if slot and not slot.granted.done:
+        if slot:
             slot.on_wait = journal.show
-            journal.show(slot.why_waiting)
         if plan.placement.is_remote or owner.clis.known_models(plan.routes[0].provider):
             self.routed.resolve(None)
 
@@ -10659,6 +10806,8 @@ class Run:
         if not self.is_closing:
             self.is_closing = True
             self._fiber.cancel(failure)
+            if self.record.status is Status.QUEUED:
+                self.owner.admission.leave(self.record.id)
 
     async def _perform(self) -> None:
         failure = None
@@ -10709,14 +10858,17 @@ class Run:
         if not self.slot:
             self.slot = slot_request(self.record, self.plan, self.owner, self.parent, may_queue=True)
             self.slot.on_wait = self.journal.show
-            await self.owner.admission.admit([self.slot])
+            self.journal.show("waiting for a slot")
+            self.owner.admission.enqueue(self.slot)
         pool = await self.slot.granted
         if self.record.status is Status.QUEUED:
             self.journal.add(admitted(pool, self.plan.placement))
 
     async def _prepare(self, dependencies: Sequence[Record]) -> list[str]:
         """Get its workspace ready. Returns what it must be told, beside its task."""
-        task, policy, placement = self.plan.task, self.plan.policy, self.plan.placement
+        task = self.plan.task
+        policy = self.plan.policy
+        placement = self.plan.placement
         notes = news_of_last_run(self.record)
         if task.isolation:
             notes.append(await CopyMaker(self.journal, may_mount=not placement.is_remote).prepare(dependencies))
@@ -10751,7 +10903,8 @@ class Run:
         is_new = not self.record.conversation_id
         failures: dict[str, Failure] = {}
         route = self.plan.routes[0]
-        self.journal.log("prompt", "\n\n".join(filter(None, texts)))
+        if any(texts):
+            self.journal.log("prompt", "\n\n".join(filter(None, texts)))
         while True:
             try:
                 await self._connect(route)
@@ -10767,14 +10920,17 @@ class Run:
                 if not is_new or self.broker.has_changed:
                     raise
                 failures[route.provider] = failure
-                failed, route = self.record.run.route, next_route(self.plan, failures)
+                failed = self.record.run.route
+                route = next_route(self.plan, failures)
                 self.journal.add(FailedOver(failed.provider, failure.kind, failed.model, str(failure)))
                 if failure.kind in ("rate_limit", "provider"):
                     await note_outcome(self.record, runs=1, finished=0)
                 await self.dialogue.start_over()
 
     async def _try_another_machine(self, failure: Failure) -> bool:
-        talk, placement, machine = self.dialogue.conversation, self.plan.placement, self.record.run.machine
+        talk = self.dialogue.conversation
+        placement = self.plan.placement
+        machine = self.record.run.machine
         never_answered = talk and not talk.is_listed and failure.kind == "crashed"
         if not placement.is_remote or not never_answered or self.record.conversation_id:
             return False
@@ -10857,6 +11013,7 @@ class Run:
                 await self.dialogue.turn(NOT_ACCEPTED, complaint)
             else:
                 self.is_closing = True  # a later message starts a new run
+                self.dialogue.hang_up()
                 return complaint
 
     async def _conclude(self, complaint: str) -> None:
@@ -10890,17 +11047,20 @@ class Run:
             self.journal.warn(
                 f"{', '.join(made)} appeared during the run, and can make an assistant run commands; check it"
             )
-        if ending.status == Status.ERRORED:
-            self._skip_rest_of_batch()
+        self._stop_those_not_needed(ending)  # before one of them takes its slot
         self.owner.admission.leave(self.record.id)
         await self.journal.end(ending)
         self.owner.on_end(self)
 
-    def _skip_rest_of_batch(self) -> None:
-        for other in self.batch:
-            if other.record.status is Status.QUEUED and not (other.slot and other.slot.granted.done):
-                self.owner.admission.leave(other.record.id)
-                other.abort(Failure("skipped", f"{self.record.label} failed, and fail_fast is set"))
+    def _stop_those_not_needed(self, ending: Ended) -> None:
+        launch, label = self.record.launch, self.record.label
+        if ending.status == Status.ERRORED:
+            for other in self.batch:
+                if other.record.status is Status.QUEUED and not (other.slot and other.slot.granted.done):
+                    other.abort(Failure("skipped", f"{label} failed, and fail_fast is set"))
+        elif launch.pick == "first_valid" and not ending.kind and ending.files_changed:
+            for rival in filter(None, map(self.owner.runs.get, launch.rivals)):
+                rival.abort(Failure("stopped", f"{label} won"))
 
     async def _files_changed(self, *, is_captured: bool) -> list[str]:
         if not self.plan.task.isolation:
@@ -11079,9 +11239,6 @@ class Owner:
         run.ended.resolve(None)
         run.routed.resolve(None)
         self.wake()
-        if record.launch.pick == "first_valid" and is_valid(record):
-            for rival in filter(None, map(self.runs.get, record.launch.rivals)):
-                rival.abort(Failure("stopped", f"{record.label} won"))
 
     def release(self, run: Run) -> None:
         del self.runs[run.record.id]
@@ -11117,7 +11274,6 @@ class Owner:
             if agent_id in self.runs and not self.runs[agent_id].record.is_live:
                 await self.runs[agent_id].released
             async with state_lock():
-                self._catch_up()
                 journal = self.journal(agent_id)
                 if not journal:
                     raise Error(f"the agent {agent_id} is no longer in the history")
@@ -11166,7 +11322,8 @@ class Owner:
         self._listener = None
         remove_file(path)
         listener, address = listen_privately(path)
-        self._listener, contact = listener, Contact(address, random_hex(16), owner_lock_path(self.id))
+        self._listener = listener
+        contact = Contact(address, random_hex(16), owner_lock_path(self.id))
 
         def accept() -> None:
             with suppress(OSError):
@@ -11184,6 +11341,9 @@ class Owner:
 async def obey(owner: Owner, command: str, given: Json) -> Json:
     if command == "live":
         return {"agents": [live_view(run) for run in owner.runs.values() if run.record.is_live]}
+    if given["agent_id"] not in owner.runs:
+        async with state_lock():  # its batch may still be being written
+            pass
     run = owner.runs.get(given["agent_id"])
     if command == "kill":
         family = [each for each in owner.runs.values() if given["agent_id"] in each.lineage]
@@ -11268,16 +11428,17 @@ async def abandon(owner: Owner, agent_id: str) -> None:
 # ---- Housekeeping ----------------------------------------------------------------------------------------------------
 
 
-async def prune_history(days: float, megabytes: float) -> int:
+async def prune_history(config: Config) -> int:
     """Forget agents past the age or size limit, oldest first, but never a live one or unmerged work."""
     sized = []
     for agent_id in list_folder(state_path("agents")):
         await yield_if_overdue()
         folder = state_path("agents", agent_id)
         sized.append((seconds_since_change(folder), agent_id, sum(map(file_size, files_under(folder)))))
-    excess, removed = sum(size for _, _, size in sized) - megabytes * MB, set()
+    excess = sum(size for _, _, size in sized) - config.history_megabytes * MB
+    removed = set()
     for age, agent_id, size in sorted(sized, reverse=True):
-        if excess <= 0 and age < days * DAY_S:
+        if excess <= 0 and age < config.history_days * DAY_S:
             break
         await yield_if_overdue()
         async with state_lock():
@@ -11289,7 +11450,7 @@ async def prune_history(days: float, megabytes: float) -> int:
                 excess -= size
     if removed:
         await _forget_references(removed)
-    await _remove_leftovers(days)
+    await _remove_leftovers(config.history_days)
     return len(removed)
 
 
@@ -11327,7 +11488,7 @@ async def prune(owner: Owner, config: Config) -> Json:
                 if not copy.is_open or not copy.work.is_unmerged:
                     await copy.remove(WorkState.REMOVED if copy.is_open else copy.work.state)
                     trees += 1
-    return {"worktrees": trees, "agents": await prune_history(config.history_days, config.history_megabytes)}
+    return {"worktrees": trees, "agents": await prune_history(config)}
 
 
 async def update_notice() -> list[str]:
@@ -11352,7 +11513,7 @@ def start_housekeeping(owner: Owner, config: Config) -> None:
         if config.checks_for_updates and os.environ.get("SUBAGENT_UPDATE_CHECK", "").lower() not in ("0", "false"):
             owner.notices += await update_notice()
         if last:
-            await prune_history(config.history_days, config.history_megabytes)
+            await prune_history(config)
 
     now, path = time.time(), state_path("housekeeping.json")
     if now < owner.housekeeping_due:
@@ -11427,6 +11588,7 @@ def blaming(name: object, position: int, *, is_batch: bool = True) -> Iterator[N
 async def begin_runs(owner: Owner, starts: Sequence[Start], parent: Run | None, *, may_queue: bool) -> list[Run]:
     """Take the slots, then write the journals. If either fails, no slot is kept and nothing starts."""
     starts = [start._replace(plan=in_its_copy(start.plan, start.journal.record.id)) for start in starts]
+    new = {start.journal for start in starts if not start.journal.record.runs}
     slots = {}
     for journal, plan, _, _ in starts:
         if journal.record.conversation_id or not plan.task.depends_on:  # the others ask when their turn comes
@@ -11437,19 +11599,20 @@ async def begin_runs(owner: Owner, starts: Sequence[Start], parent: Run | None, 
             raise Error("the agent that asked for this has ended")
         pools = {journal: slot.granted.result() for journal, slot in slots.items() if slot.granted.done}
         async for journal, plan, first_events, message in paced(starts):
-            events = [*first_events, RunBegan(), Routed(*owner.clis.expected(plan.routes[0]))]
+            began = RunBegan(slots[journal].why_waiting if journal in slots else "waiting for its dependencies")
+            events = [*first_events, began, Routed(*owner.clis.expected(plan.routes[0]))]
             if journal in pools:
                 events.append(admitted(pools[journal], plan.placement))
             if message:
                 events.append(Messaged(message))
             journal.commit(*events)
-            if first_events:
+            if journal in new:
                 register(journal.record)
     except BaseException:
-        for journal, _, first_events, _ in starts:
-            owner.admission.leave(journal.record.id)
-            if first_events:
-                remove_folder(journal.path())
+        for start in starts:
+            owner.admission.leave(start.journal.record.id)
+        for journal in new:
+            remove_folder(journal.path())
         raise
     runs = [Run(owner, journal, plan, parent, slots.get(journal)) for journal, plan, _, _ in starts]
     for run in runs:
@@ -11477,15 +11640,21 @@ class Launch:
         self._owner = owner
         self._order = order
         self._planner = owner.planner()
-        self._deadlock_launches = owner.deadlock_launches
+        self._deadlock_change = 0  # what this launch has done to the owner's count
         self._plans: dict[int, Plan] = {}  # both by position in the order
         self._starts: dict[int, Start] = {}
 
     async def carry_out(self) -> tuple[list[str], set[str]]:
         """Returns the id of each task's agent, and those among them that a key found."""
         refuse_under_an_agent()
-        before = self._deadlock_launches
-        await self._plan_all()
+        try:
+            await self._plan_all()
+            return await self._start_all()
+        except BaseException:
+            self._owner.deadlock_launches = max(0, self._owner.deadlock_launches - self._deadlock_change)
+            raise
+
+    async def _start_all(self) -> tuple[list[str], set[str]]:
         self._owner.open()
         start_housekeeping(self._owner, self._planner.config)
         async with AsyncExitStack() as held:
@@ -11494,10 +11663,7 @@ class Launch:
                     with suppress(Busy):  # another server has just resumed it
                         await self._resume(at, await held.enter_async_context(self._owner.holding(earlier.id)))
             async with state_lock():  # names and keys are checked and taken in one step
-                result = await self._commit()
-        if self._deadlock_launches != before or any(task.deadlock for task in self._order.tasks):
-            self._owner.deadlock_launches = self._deadlock_launches
-        return result
+                return await self._commit()
 
     async def _plan_all(self) -> None:
         order, isolated = self._order, set[str]()
@@ -11519,11 +11685,11 @@ class Launch:
 
     def _branch(self, task: Task) -> str:
         """`deadlock` sends this launch, and the next two that name no provider, to the strongest models."""
-        if task.deadlock:
-            self._deadlock_launches = 3
-        elif not self._deadlock_launches or task.provider:
+        left = self._owner.deadlock_launches
+        if not task.deadlock and (task.provider or not left):
             return "cost"
-        self._deadlock_launches -= 1
+        self._owner.deadlock_launches = 2 if task.deadlock else left - 1
+        self._deadlock_change += self._owner.deadlock_launches - left
         return "deadlock"
 
     def _keyed(self, at: int) -> Record | None:
@@ -11532,8 +11698,9 @@ class Launch:
         record = self._owner.record(keyed_agent(plan.root, plan.task.key)) if plan.task.key else None
         if not record:
             return None
-        # A branch that `base` names may have moved since.
-        if to_json(record.task._replace(queue=False, base="")) != to_json(plan.task._replace(queue=False, base="")):
+        if to_json(record.task._replace(queue=plan.task.queue, base_commit=plan.task.base_commit)) != to_json(
+            plan.task
+        ):
             raise Error(f"the key {plan.task.key!r} belongs to {record.label}, which had other arguments")
         return None if record.status in (Status.ERRORED, Status.STOPPED, Status.SKIPPED) else record
 
@@ -11558,7 +11725,7 @@ class Launch:
             if ids[at] not in reused:
                 self._starts[at] = Start(Journal(ids[at]), plan, [launched, Owned(self._owner.id)])
             elif at in self._starts:  # a task that it depends on may have been launched anew
-                self._starts[at].journal.commit(launched)
+                self._starts[at] = self._starts[at]._replace(first_events=[launched])
         starts = [self._starts[at] for at in sorted(self._starts)]
         runs = await begin_runs(self._owner, starts, order.parent, may_queue=order.is_batch or order.tasks[0].queue)
         for run in runs:
@@ -11639,7 +11806,8 @@ async def undo_work(owner: Owner, agent_id: str, parent: Run | None) -> Json:
             raise Error(f"{record.label} has nothing to undo: {WHY_NO_UNDO.get(work.state, 'its work is not merged')}")
         if work.state is WorkState.APPLIED:
             await changeset.describe()
-            way_back, tangled = (work.tree, work.base), sorted(set(work.tangled).intersection(work.files or ()))
+            way_back = (work.tree, work.base)
+            tangled = sorted(set(work.tangled).intersection(work.files or ()))
         else:
             way_back, tangled = work.merges[-1]["way_back"], []
         if tangled:
@@ -11680,27 +11848,39 @@ async def _land(
     """Returns the files that changed, for a reply; True if there are none."""
     record = changeset.record
     claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, owner.id)
-    async with locked(os.path.join(machine_folder(), f"landing-{digest(record.project)[:16]}.lock"), DAY_S):
-        try:
-            names = await changeset.land(steps, partial(_claim_for_merge, owner, claim, parent), is_merge=is_merge)
-        finally:
-            owner.admission.leave(claim.holder)
-            if parent:
-                parent.tracker.after(claim.holder)
+    ledger, lock = owner.admission.ledger, f"landing-{digest(record.project)[:16]}.lock"
+
+    async def take(paths: list[str]) -> None:
+        await _permit_for(parent, [path for path in paths if path not in permitted], claim.holder)
+        while obstacle := await ledger.reserve(claim._replace(standing=Standing.PASSING, files=paths)):
+            if obstacle.holders[0].standing is not Standing.PASSING:
+                raise Error(f"nothing was merged: {obstacle}")
+            await sleep(POLL_S)
+
+    permitted: set[str] = set()
+    try:
+        if parent:  # it may have to ask, and nobody else's merge should wait for that
+            claim = claim._replace(ancestors=parent.lineage)
+            for step in steps:
+                permitted.update(
+                    os.path.join(record.project, each.path) for each in await changeset.store.changes(*step)
+                )
+            await _permit_for(parent, sorted(permitted), claim.holder)
+        async with locked(os.path.join(machine_folder(), lock), DAY_S):
+            names = await changeset.land(steps, take, is_merge=is_merge)
+    finally:
+        owner.admission.leave(claim.holder)
+        if parent:
+            parent.tracker.after(claim.holder)
     return abridged(names, 50) or True
 
 
-async def _claim_for_merge(owner: Owner, claim: Claim, parent: Run | None, paths: list[str]) -> None:
-    if parent and paths:  # an agent's merge is its edit
-        allowed, reason = await parent.permit(Action("Edit", claim.root, paths=tuple(paths)), claim.holder)
-        if not allowed:
-            raise Error(reason)
-    claim = claim._replace(standing=Standing.PASSING, files=paths, ancestors=parent.lineage if parent else ())
-    ledger = owner.admission.ledger
-    while (obstacle := await ledger.reserve(claim)) and obstacle.holders[0].standing is Standing.PASSING:
-        await sleep(POLL_S)
-    if obstacle:
-        raise Error(f"nothing was merged: {obstacle}")
+async def _permit_for(parent: Run | None, paths: Sequence[str], action_id: str) -> None:
+    """An agent's merge is its edit."""
+    if parent and paths:
+        decision = await parent.permit(Action("Edit", parent.plan.policy.root, paths=tuple(paths)), action_id)
+        if not decision.is_allowed:
+            raise Error(decision.reason)
 
 
 async def _tidy_after_merge(owner: Owner, merged: Record) -> None:
@@ -11911,7 +12091,8 @@ class Waiter:
 
     def _report(self, offset: int, budget: int, *, timed_out: bool) -> Json:
         if self._ids is None:
-            ended, live = list(self._call.inbox.values()), list(self._live())
+            ended = list(self._call.inbox.values())
+            live = list(self._live())
         else:
             records = self._owner.records(self._ids)
             ended = [record for record in records if not record.is_live][offset:]
@@ -11960,10 +12141,6 @@ def mark_shown(owner: Owner, record: Record, *, is_reported: bool = False) -> No
 # ---- Notes and the orchestration mode --------------------------------------------------------------------------------
 
 
-def note_path(project: str, name: str) -> str:
-    return project_path(project, "notes", digest(name)[:32] + ".json")
-
-
 def comparable(text: str) -> str:
     import unicodedata
 
@@ -11980,7 +12157,9 @@ def check_quote(project: str, source: str, quote: str) -> None:
 
 async def search_notes(project: str, query: str) -> list[Json]:
     """Best first. Words match inside the text, so scripts that use no spaces are found too."""
-    words, folder, scored = set(comparable(query).split()), project_path(project, "notes"), []
+    words = set(comparable(query).split())
+    folder = project_path(project, "notes")
+    scored = []
     for name in list_folder(folder):
         await yield_if_overdue()
         if name.endswith(".json") and (note := load(os.path.join(folder, name))):
@@ -12340,7 +12519,9 @@ async def kill_agent(call: Call, arguments: Json) -> Json:
     hints=READ_ONLY,
 )
 async def list_agents(call: Call, arguments: Json) -> Json:
-    owner, offset, wanted = call.owner, arguments.get("offset", 0), arguments.get("history", 0)
+    owner = call.owner
+    offset = arguments.get("offset", 0)
+    wanted = arguments.get("history", 0)
     earlier = (agent_id for agent_id in history(call.project) if agent_id not in owner.launched)
     past = list(itertools.islice(earlier, max(wanted, 200)))
     cut_short = [record.id for record in owner.records(past[wanted:]) if record.status is Status.INTERRUPTED]
@@ -12408,7 +12589,9 @@ async def rate_agent(call: Call, arguments: Json) -> Json:
     hints=HARMLESS,
 )
 async def notes(call: Call, arguments: Json) -> Json:
-    action, offset, project = arguments.pop("action"), arguments.pop("offset", 0), call.project
+    action = arguments.pop("action")
+    offset = arguments.pop("offset", 0)
+    project = call.project
     if action == "search":
         found = await search_notes(project, arguments.get("text") or arguments.get("name", ""))
         shown = fitting(found[offset : offset + 10], REPLY_BUDGET)
@@ -12417,7 +12600,7 @@ async def notes(call: Call, arguments: Json) -> Json:
     for key in needed if action == "write" else needed[:1]:
         if key not in arguments:
             raise Error(f"{action} needs {key}")
-    path = note_path(project, arguments["name"])
+    path = pointer_path(project, "notes", arguments["name"])
     if action == "write":
         if "source" in arguments:
             check_quote(project, arguments["source"], arguments["quote"])
@@ -12647,7 +12830,8 @@ class McpServer:
             raise RpcError(INVALID_PARAMS, f"_meta lacks {META}clientCapabilities")
 
     async def _call_tool(self, key: str, parameters: Json, meta: Json) -> Json | None:
-        name, arguments = parameters.get("name"), object_in(parameters, "arguments")
+        name = parameters.get("name")
+        arguments = object_in(parameters, "arguments")
         if not isinstance(name, str) or name not in TOOLS:
             raise RpcError(INVALID_PARAMS, f"unknown tool {clip(str(name), 80)!r}{suggestion(str(name), TOOLS)}")
         call = self._calls[key] = Call(self.owner, "", self._wait_limit(meta))
@@ -12703,7 +12887,8 @@ class McpServer:
         roots = (await self._request("roots/list", {}, 2 * GRACE_S)).get("roots", ())
         uris = (re.fullmatch(r"(?s)file://(?:localhost)?(?:/(?=\w:))?(.*)", unquote(str(r.get("uri")))) for r in roots)
         paths = (uri[1] for uri in uris if uri)
-        folders, here = [os.path.realpath(path) for path in paths if os.path.isdir(path)], self._started_in
+        folders = [os.path.realpath(path) for path in paths if os.path.isdir(path)]
+        here = self._started_in
         return here if here in folders or not folders else folders[0]
 
     async def _ask_person(self, parameters: Json, meta: Json, subject: str, message: str) -> bool | None:
@@ -12726,7 +12911,8 @@ def _depth(value: Any) -> int:
     depth, level = 0, [value]
     while level and depth <= MAX_NESTING:
         members = (each.values() if isinstance(each, dict) else each for each in level)
-        depth, level = depth + 1, [child for group in members for child in group if isinstance(child, (dict, list))]
+        depth = depth + 1
+        level = [child for group in members for child in group if isinstance(child, (dict, list))]
     return depth
 
 
@@ -12785,7 +12971,8 @@ def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
     blocks = [[heading]]
     for agent, line in zip(agents, lines):
         below = [f"doing: {agent['doing']}"] if agent.get("doing") and not is_wide else []
-        below += [f"holds: {', '.join(agent['claims'])}"] if agent.get("claims") else []
+        if agent.get("claims"):
+            below += [f"holds: {', '.join(agent['claims'])}"]
         for request in agent.get("pending_permissions", ())[:1]:
             label = "IRREVERSIBLE" if request.get("escalate_to_human") else "asks"
             whole = printable(f"{label}: {request['summary']}").expandtabs(4)  # never cut: a key may approve it
@@ -12839,12 +13026,10 @@ class Top:
         width, height = os.get_terminal_size()
         [heading], *blocks = agent_lines(self._agents, width)
         position, room = self._position(), max(1, height - 3)
-        body = [
-            ("> " if at == position and not row else "  ") + line
-            for at, block in enumerate(blocks)
-            for row, line in enumerate(block)
-        ]
+        body = ["  " + line for line in itertools.chain(*blocks)]
         top = sum(map(len, blocks[:position]))
+        if body:
+            body[top] = ">" + body[top][1:]
         bottom = top + len(blocks[position]) if blocks else 0
         self._is_whole = bottom - top <= room
         first = min(top, max(0, bottom - room))
@@ -12856,13 +13041,16 @@ class Top:
         if not key or not self._agents:
             return
         self._message, position = "", self._position()
-        agent, doomed, self._doomed = self._agents[position], self._doomed, ""
+        agent = self._agents[position]
+        doomed = self._doomed
+        self._doomed = ""
         if step := {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1}.get(key):
             self._selected = self._agents[(position + step) % len(self._agents)]["id"]
         elif key == "x" and doomed:  # the one that was named, wherever the cursor has gone since
             await call_tool(self._call, "kill_agent", {"agent_id": doomed})
         elif key == "x":
-            self._doomed, self._message = agent["id"], f"press x again to kill {agent.get('name') or agent['id']}"
+            self._doomed = agent["id"]
+            self._message = f"press x again to kill {agent.get('name') or agent['id']}"
         elif key in ("a", "d") and agent.get("pending_permissions"):
             if key == "a" and not self._is_whole:
                 raise Error(f"the request does not fit the screen; use `{NAME} approve {agent['id']}`")
@@ -12884,7 +13072,8 @@ class Console:
         call.owner.on_change = self._on_change
 
     def _on_change(self, record: Record) -> None:
-        line, model = record.run.doing or record.status.value, record.run.route.model
+        line = record.run.doing or record.status.value
+        model = record.run.route.model
         if record.is_live and not record.run.doing and model not in TIERS:  # a tier is no model yet
             line = f"{line} {model}".rstrip()
         if self._shown.get(record.id) != line:
@@ -12897,14 +13086,16 @@ class Console:
 
     async def _follow(self, ids: Sequence[str] | None) -> None:
         while requests := (await Waiter(self._call, ids, for_all=True).wait(DAY_S)).get("permission_requested"):
-            agent, request = requests[0], requests[0]["pending_permissions"][0]
+            agent = requests[0]
+            request = requests[0]["pending_permissions"][0]
             answer = await self._ask(agent, request) if self._is_asking else self.NOBODY_TO_ASK
             which = {"agent_id": agent["id"], "request_id": request["request_id"]}
             with suppress(Error):  # it has been answered from elsewhere
                 await call_tool(self._call, "respond_permission", which | answer)
 
     async def _ask(self, agent: Json, request: Json) -> Json:
-        owner, is_question = self._call.owner, request["summary"].startswith(QUESTION)
+        owner = self._call.owner
+        is_question = request["summary"].startswith(QUESTION)
         self._keyboard = self._keyboard or Stream(watchable(os.dup(0), writing=False), self._on_typed)
         self._keyboard.closed.then(owner.wake)
         self._typed.clear()
@@ -13049,7 +13240,6 @@ async def _see_through(call: Call, console: Console, ids: Sequence[str]) -> list
     following.result()
     for run in list(call.owner.runs.values()):
         await run.released
-    await empty_trash()
     return [call.find(agent_id) for agent_id in ids]
 
 
@@ -13082,7 +13272,8 @@ def _remarks(record: Record, *, has_lost: bool) -> Iterator[str]:
 def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Namespace, *, is_batch: bool) -> int:
     ends = []
     for record in records:
-        answer, end = to_text(read_answer(record.id, record.run.number)), end_record(record, verbose=False)
+        answer = to_text(read_answer(record.id, record.run.number))
+        end = end_record(record, verbose=False)
         end.pop("next_offset", None)
         ends.append(end if "structured_output" in end else without_empty(end | {"final_output": answer}))
         text = f"## {record.label}: {record.status.value}\n{answer}\n" if is_batch else answer
@@ -13095,7 +13286,9 @@ def _report_ends(records: Sequence[Record], contest: Json, options: argparse.Nam
     elif contest:
         reasons = (f"  {name}: {reason}" for name, reason in contest.get("no_winner", {}).items())
         report(options, contest, [f"winner: {contest.get('winner', 'none')}", *reasons])
-    return int("winner" not in contest if contest else any(record.status is not Status.FINISHED for record in records))
+    if contest:
+        return int("winner" not in contest)
+    return int(any(record.status is not Status.FINISHED for record in records))
 
 
 def _unmerged_lines() -> list[str]:
@@ -13204,10 +13397,11 @@ async def undo_command(call: Call, options: argparse.Namespace) -> int:
 
 async def _report_landing(options: argparse.Namespace, reply: Json, cure: str) -> int:
     word, names = next(iter(reply.items()))
-    line = f"{word}: {', '.join(names)}" if isinstance(names, list) else "the diff is empty" if names is True else word
+    line = "the diff is empty" if names is True else word
+    if isinstance(names, list):
+        line = f"{word}: {', '.join(names)}"
     kept = f"the work is kept in {reply['patch']}" if "patch" in reply else ""
     report(options, reply, filter(None, (line, reply.get("warning"), kept)))
-    await empty_trash()
     if "conflicts" in reply:
         raise Error(f"nothing was changed{cure}")
     return 0
@@ -13252,7 +13446,8 @@ def untrusted_settings(root: str, cwd: str) -> list[str]:
 )
 async def explain_command(call: Call, options: argparse.Namespace) -> int:
     """what the gate would say to an action here, and why"""
-    cwd, text = working_folder(options.cwd or ".", call.folder), text_or_stdin(options.text)
+    cwd = working_folder(options.cwd or ".", call.folder)
+    text = text_or_stdin(options.text)
     policy = granting(
         await call.owner.planner().policy(cwd), from_json(Task, without_empty(vars(options)) | {"prompt": ""})
     )
@@ -13273,7 +13468,8 @@ async def explain_command(call: Call, options: argparse.Namespace) -> int:
 async def route_command(call: Call, options: argparse.Namespace) -> int:
     """the candidates for a category, and why any is skipped"""
     task = from_json(Task, checked({"prompt": "-", "cwd": call.folder, "task_category": options.category}, TASK_SCHEMA))
-    planner, branch = call.owner.planner(), "deadlock" if options.deadlock else "cost"
+    planner = call.owner.planner()
+    branch = "deadlock" if options.deadlock else "cost"
     plan = await planner.route(await planner.plan(task), branch)
     main = [route.provider for route in plan.routes if route.provider not in SPARE_PROVIDERS]
     catalog, failures = await call.owner.clis.catalog(dict.fromkeys(main), call.folder, fresh=True)
@@ -13320,7 +13516,8 @@ async def trust_command(call: Call, options: argparse.Namespace) -> int:
 async def config_command(call: Call, options: argparse.Namespace) -> int:
     """the settings and rules in force here, with their sources"""
     planner = call.owner.planner()
-    policy, stated = await planner.policy(call.folder), stated_config(list(PROVIDERS))
+    policy = await planner.policy(call.folder)
+    stated = stated_config(list(PROVIDERS))
     values = planner.config._replace(ceiling=policy.ceiling)._asdict()
     settings = {}
     for key, (field, _) in config_keys(list(PROVIDERS)).items():
@@ -13370,7 +13567,7 @@ def recap(project: str) -> str:
     holders = (claim.holder for claim in Ledger().claims() if claim.standing is Standing.RUNNING)
     live = [record for record in map(load_record, holders) if record and record.project == project and record.is_live]
     parts = {
-        "Handoff note": clip(load(note_path(project, "handoff")).get("text", ""), 8_000),
+        "Handoff note": clip(load(pointer_path(project, "notes", "handoff")).get("text", ""), 8_000),
         "Live agents": ", ".join(abridged([f"{record.label} {record.status.value}" for record in live], 10)),
         "Unmerged work": ", ".join(abridged([record.label for record in unmerged_agents(project)], 10)),
     }
@@ -13407,7 +13604,8 @@ class Hook:
         return {"hookSpecificOutput": {"hookEventName": self._event, **fields}}
 
     def _context(self) -> str:
-        is_on, transcript = self._state.get("on", False), self._payload.get("transcript_path")
+        is_on = self._state.get("on", False)
+        transcript = self._payload.get("transcript_path")
         read_to, is_compacted = self._read_on(transcript) if transcript and self._event == "BeforeAgent" else (0, False)
         is_new_context = self._event == "SessionStart" or "read_to" not in self._state or is_compacted
         rules = REMINDER if self._state.get("directed") and not is_new_context else DIRECTIVE
@@ -13425,7 +13623,8 @@ class Hook:
 
     def _paths(self) -> list[str]:
         given = self._payload.get("tool_input") or {}
-        given = json.loads(given) if isinstance(given, str) else given
+        if isinstance(given, str):
+            given = json.loads(given)
         named = filter(None, (given.get("file_path"), given.get("notebook_path")))
         return [resolve(self._cwd, path) for path in (*named, *patch_targets(given.get("command", "")))]
 
@@ -13433,7 +13632,9 @@ class Hook:
         return f"{self._prefix}-{digest(self._paths())[:16]}"
 
     async def _objection(self) -> str:
-        tool, is_on, root = self._payload.get("tool_name"), self._state.get("on"), checkout_root(self._cwd)
+        tool = self._payload.get("tool_name")
+        is_on = self._state.get("on")
+        root = checkout_root(self._cwd)
         if tool not in HOST_EDIT_TOOLS:
             return WAY_OUT if is_on and tool in HOST_AGENT_TOOLS else ""
         paths = self._paths()
@@ -13441,7 +13642,8 @@ class Hook:
             return WAY_OUT
         if not paths:
             return ""
-        root = checkout_root(os.path.dirname(paths[0])) if not is_within(paths[0], root) else root
+        if not is_within(paths[0], root):
+            root = checkout_root(os.path.dirname(paths[0]))
         claim = Claim(self._holder(), "the host's own edit", root, "", Standing.PASSING, time.time(), files=paths)
         obstacle = await Ledger().reserve(claim)
         return f"{obstacle}; wait for that to end, or use send_message or kill_agent" if obstacle else ""
@@ -13537,7 +13739,8 @@ class Edit(NamedTuple):
 
     def apply(self, purpose: str) -> None:
         path = os.path.realpath(self.path)  # it may be a link into the user's dotfiles
-        before, mode = read_bytes(path), stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else 0
+        before = read_bytes(path)
+        mode = stat.S_IMODE(os.stat(path).st_mode) if os.path.exists(path) else 0
         if read_text(path) != self.old:
             raise Error(f"{self.path} changed just now; run the command again")
         if before:
@@ -13564,8 +13767,13 @@ def is_our_hook(handler: Any) -> bool:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    yield from [value] if isinstance(value, str) else (text for child in children for text in strings_in(child))
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from strings_in(list(value.values()))
+    elif isinstance(value, list):
+        for child in value:
+            yield from strings_in(child)
 
 
 def npm_package_folders(entries: list[Any]) -> list[str]:
@@ -13606,21 +13814,24 @@ class HostFile:
         if entry is None:
             self.editor.remove([section, NAME])
         for key, value in (entry or {}).items():
-            for inner, each in value.items() if isinstance(value, dict) else ():
-                self.put([section, NAME, key, inner], each)
+            if isinstance(value, dict):
+                for inner, each in value.items():
+                    self.put([section, NAME, key, inner], each)
             if not isinstance(value, dict):
                 self.put([section, NAME, key], value)
 
     def set_hooks(self, wanted: Mapping[str, Json]) -> None:
         """Ours keep their place, or go last: Codex knows the user's own hooks by their position."""
         events = self.editor.get(["hooks"])
-        events = events if isinstance(events, dict) else {}  # anything else is refused when we add to it
+        if not isinstance(events, dict):  # anything else is refused when we add to it
+            events = {}
         for event in dict.fromkeys((*events, *wanted)):
             groups = events[event] if isinstance(events.get(event), list) else []
             group_to_place = wanted.get(event)
             for at in reversed(range(len(groups))):
                 handlers = self.editor.get(["hooks", event, at, "hooks"])
-                handlers = handlers if isinstance(handlers, list) else []
+                if not isinstance(handlers, list):
+                    handlers = []
                 ours = [index for index, handler in enumerate(handlers) if is_our_hook(handler)]
                 if ours and len(ours) == len(handlers) and group_to_place:
                     self.editor.put(["hooks", event, at], group_to_place)
@@ -13655,7 +13866,8 @@ def copy_of_codex_home(config: str, hooks: str) -> Iterator[str]:
         write_file(os.path.join(copy, "config.toml"), config.encode())
         write_file(os.path.join(copy, "hooks.json"), (hooks or "{}").encode())
         for name in re.findall(r"""["']([\w. /-]+)["']""", config):  # the files that it refers to
-            source, link = os.path.join(codex_home(), name), os.path.normpath(os.path.join(copy, name))
+            source = os.path.join(codex_home(), name)
+            link = os.path.normpath(os.path.join(copy, name))
             if os.path.isfile(source) and is_within(link, os.path.realpath(scratch)) and not os.path.exists(link):
                 write_file(link, read_bytes(source))
         try:
@@ -13723,19 +13935,22 @@ class Wiring:
         servers = self._file(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
         self._register(servers, "mcpServers", {"type": "stdio", **self._entry(self._moved)})
         projects = servers.editor.get(["projects"])
-        for project in projects if isinstance(projects, dict) else ():  # an entry for one project wins over ours
-            path = ["projects", project, "mcpServers", NAME]
-            entry = servers.editor.get(path)
-            if not self._removing and isinstance(entry, dict) and re.search(r'\.js"|heretyc', compact(entry)):
-                self._old_entries.append(entry)
-                servers.editor.remove(path)
-        settings, edits = self._file(claude_home(), "settings.json"), "|".join(EDIT_TOOLS)
+        if isinstance(projects, dict):
+            for project in projects:  # an entry for one project wins over ours
+                path = ["projects", project, "mcpServers", NAME]
+                entry = servers.editor.get(path)
+                if not self._removing and isinstance(entry, dict) and re.search(r'\.js"|heretyc', compact(entry)):
+                    self._old_entries.append(entry)
+                    servers.editor.remove(path)
+        settings = self._file(claude_home(), "settings.json")
+        edits = "|".join(EDIT_TOOLS)
         if settings.editor.get(["disableAllHooks"]) and not self._removing:
             cure = f"take disableAllHooks out of {settings.path}"
             self.obstacles["claude hooks"] = f"Claude Code runs no hook until you {cure}."
         events = {"UserPromptSubmit": "", "SessionStart": "compact", "PreToolUse": f"{edits}|Agent|Task"}
         self._hook(settings, events | {"PostToolUse": edits, "PostToolUseFailure": edits, "Stop": ""}, self._tool_hook)
-        rule, allowed = f"mcp__{NAME}", settings.editor.get(["permissions", "allow"]) or []
+        rule = f"mcp__{NAME}"
+        allowed = settings.editor.get(["permissions", "allow"]) or []
         if self._removing and self.receipt["approved"] and rule in allowed:
             settings.editor.remove(["permissions", "allow", allowed.index(rule)])
             self.receipt["approved"] = False
@@ -13781,7 +13996,8 @@ class Wiring:
         return self._edits(config)
 
     async def _codex(self) -> list[Edit]:
-        hooks, path = self._file(codex_home(), "hooks.json"), os.path.join(codex_home(), "config.toml")
+        hooks = self._file(codex_home(), "hooks.json")
+        path = os.path.join(codex_home(), "config.toml")
         old, old_hooks = read_text(path), hooks.editor.text
         events = {"UserPromptSubmit": "", "SessionStart": "compact", "PreToolUse": "apply_patch|.*spawn_agent"}
         self._hook(hooks, events | {"PostToolUse": "apply_patch", "Stop": ""}, self._tool_hook)
@@ -13792,7 +14008,8 @@ class Wiring:
         with copy_of_codex_home(old, old_hooks if self._removing else hooks.editor.text) as copy:
             await self._edit_codex_config(copy)
             new = read_text(os.path.join(copy, "config.toml"))
-        new = re.sub(r"\r?\n", "\r\n", new) if "\r\n" in old and new != old else new
+        if "\r\n" in old and new != old:
+            new = re.sub(r"\r?\n", "\r\n", new)
         made = self.receipt["made"].setdefault(path, [] if os.path.exists(path) else [[]])
         return [*self._edits(hooks), Edit(path, old, None if self._removing and made and not new.strip() else new)]
 
@@ -13811,7 +14028,8 @@ class Wiring:
                 raise Error(f"{error}; if mcp_servers is written with braces, rewrite it as [tables]") from None
 
     def _codex_server(self, theirs: Json) -> Json:
-        entry, table = theirs.get("mcp_servers", {}).get(NAME, {}), f"mcp_servers.{NAME}"
+        entry = theirs.get("mcp_servers", {}).get(NAME, {})
+        table = f"mcp_servers.{NAME}"
         self._old_entries.append(entry)
         if self._removing:
             return {table: None} if entry else {}
@@ -13849,7 +14067,8 @@ class Wiring:
         edits = []
         for target, names in wanted.items():
             sources = (os.path.join(folder, name) for name in names for folder in folders)
-            source, present = next(filter(os.path.isfile, sources), ""), read_text(target)
+            source = next(filter(os.path.isfile, sources), "")
+            present = read_text(target)
             if source and present in ("", STARTER_RULESET):
                 edits.append(Edit(target, present, read_text(source)))
             elif source and present != read_text(source):
@@ -13909,8 +14128,9 @@ def block_edit(path: str, *, remove: bool) -> tuple[str, Edit]:
         return "absent" if remove else "ok", Edit(path, old, old)
     if remove:
         return "removed", Edit(path, old, None if new in ("", head) and not os.path.islink(path) else new)
-    word = "updated" if re.search(ANY_BLOCK, old) else "added" if os.path.exists(path) else "created"
-    return word, Edit(path, old, new)
+    if re.search(ANY_BLOCK, old):
+        return "updated", Edit(path, old, new)
+    return "added" if os.path.exists(path) else "created", Edit(path, old, new)
 
 
 # ---- Doctor ----------------------------------------------------------------------------------------------------------
@@ -14097,7 +14317,8 @@ def run_hook(words: Sequence[str]) -> None:
         payload = json.loads(sys.stdin.buffer.read())
         answer = loop.run(answer_hook(payload))
         if answer and words[:1] == ["--host-pid"]:  # how the server, a child of the same host, learns the session
-            pointer, session = session_path(f"host {words[1]}"), {"session": payload["session_id"]}
+            pointer = session_path(f"host {words[1]}")
+            session = {"session": payload["session_id"]}
             if load(pointer) != session:
                 save(pointer, session)
         show(answer, end="")
@@ -14143,7 +14364,9 @@ def main() -> int:
     async def perform() -> int:
         call = Call(owner, os.path.realpath("."), float("inf"))
         call.is_person = True
-        return await COMMANDS[options.command][0](call, options)
+        status = await COMMANDS[options.command][0](call, options)
+        await finish_deleting()
+        return status
 
     try:
         return loop.run(perform())
@@ -14152,6 +14375,7 @@ def main() -> int:
         return 0
     except (Error, OSError, EOFError) as error:
         show(f"{NAME}: {one_line(explain_error(error), 2000)}", to_stderr=True)
+        loop.run(finish_deleting())
         return 1
     except KeyboardInterrupt:
         return 130

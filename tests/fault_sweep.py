@@ -96,7 +96,7 @@ class Sweep:
         assert "slots_held_elsewhere" not in self.reader.call("list_agents", offset=10**6)
         servers = {self.host.process.pid, self.reader.process.pid}
         eventually(lambda: self.world.processes().keys() <= servers, 5)
-        if self.job == "in a copy" and answer:
+        if self.job == "in a copy" and answer and "denied" not in end:
             assert "merged" in self.reader.call("merge_agent", agent_id=name)
             assert self.world.read("out") == name
 

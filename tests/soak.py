@@ -112,7 +112,8 @@ class Soak:
 
     def verify(self):
         host, statuses = self.hosts[0], Counter()
-        assert self.most_slots <= CAP and set(self.reported.values()) == {1}
+        assert self.most_slots <= CAP
+        assert set(self.reported.values()) == {1}
         assert len({descriptors for _, descriptors in self.samples}) == 1
         assert self.samples[-1][0] - self.samples[0][0] < 2
         for agent, answer in self.answers.items():
@@ -125,7 +126,8 @@ class Soak:
         while "next_offset" in page:
             page = self.hosts[1].call("list_agents", history=len(self.answers), offset=page["next_offset"])
             listed |= {agent["id"] for agent in page["agents"]}
-        assert listed == self.answers.keys() and self.world.cli("stats").returncode == 0
+        assert listed == self.answers.keys()
+        assert self.world.cli("stats").returncode == 0
         assert not [path for path in self.world.slots.iterdir() if path.name.startswith(("slot", "barrier", "hold"))]
         for each in self.hosts:
             each.close()

@@ -98,7 +98,8 @@ class Simulation:
 
     def check(self):
         running = self.running()
-        assert len(running) <= LIMITS.slots and sum(claim.writer for claim in running) <= LIMITS.writers
+        assert len(running) <= LIMITS.slots
+        assert sum(claim.writer for claim in running) <= LIMITS.writers
         assert all(sum(claim.server == server for claim in running) <= LIMITS.per_server for server in SERVERS)
         assert not self.queue or any(c.standing is not Standing.WAITING for c in self.claims.values()), "deadlock"
 
@@ -120,7 +121,10 @@ class Simulation:
             self.finish()
             self.admit()
             self.check()
-        assert not (self.claims or self.queue or self.holders or self.exclusive)
+        assert not (self.claims)
+        assert not (self.queue)
+        assert not (self.holders)
+        assert not (self.exclusive)
 
 
 def test_100000_random_steps_hold():

@@ -27,13 +27,13 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
     world.write("notes.txt", "the word is PLUM\n")
     agent = host.launch(script({"read": "notes.txt"}, {"write": "out.txt", "text": "hello\n"}, "written"))
     request = host.parked(agent)
-    assert "out.txt" in request["summary"] and "+hello" in request["summary"]
+    assert "out.txt" in request["summary"]
+    assert "+hello" in request["summary"]
     assert not world.has("out.txt")
     end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
     assert (end["status"], end["provider"], end["final_output"]) == ("finished", provider, "written")
-    assert end["files_changed"] == ["out.txt"] and end["usage"]["output_tokens"] == (
-        10 if provider == "opencode" else 30
-    )
+    assert end["files_changed"] == ["out.txt"]
+    assert end["usage"]["output_tokens"] == (10 if provider == "opencode" else 30)
     assert world.read("out.txt") == "hello\n"
 
     assert host.follow_up(agent, script("again"))["final_output"] == "again"
@@ -48,7 +48,8 @@ def test_an_agent_whose_cli_lost_the_conversation_is_given_its_task_again(world,
     for folder in (".claude/projects", ".codex/archived_sessions", ".codex/sessions", ".gemini/tmp", ".local/share"):
         shutil.rmtree(world.home / folder, ignore_errors=True)
     end = world.serve().follow_up(agent, script("again"))
-    assert end["final_output"] == "again" and "given its task again" in end["warnings"][0]
+    assert end["final_output"] == "again"
+    assert "given its task again" in end["warnings"][0]
     assert "remember PLUM" in world.model.requests[-1]["text"]
 
 
@@ -58,7 +59,8 @@ def test_a_message_sent_mid_turn_is_answered_once(world, provider, host):
     host.call("send_message", agent_id=agent, message="also QUINCE " + script("second"))
     world.model.release("turn")
     end = host.end(agent)
-    assert end["status"] == "finished" and end["final_output"].endswith("second")
+    assert end["status"] == "finished"
+    assert end["final_output"].endswith("second")
     assert world.model.requests[-1]["text"].count("also QUINCE") == 1
     assert "finished" not in host.call("wait")
 
@@ -88,7 +90,8 @@ def test_a_denial_stops_the_action_and_the_agent_hears_why(world, provider, host
     agent = host.launch(script({"sh": "touch made"}, "gave up"))
     assert host.parked(agent)["summary"] == "touch made"
     end = only_end(host.call("respond_permission", agent_id=agent, decision="deny", reason="not TODAY", wait_s=60))
-    assert end["status"] == "finished" and end["denied"] == ["touch made: not TODAY"]
+    assert end["status"] == "finished"
+    assert end["denied"] == ["touch made: not TODAY"]
     assert not world.has("made")
     if provider in ("gemini", "opencode"):  # their protocol has no place for a reason, so it waits for a message
         host.follow_up(agent, script("ok"))
@@ -131,7 +134,8 @@ def test_after_sigkill_nothing_lives_and_a_new_server_carries_on_gated(world, pr
     successor.call("send_message", agent_id=agent, message=script({"sh": "touch later"}, "resumed"))
     summaries, end = successor.answer_all(agent, "deny")
     assert (summaries, end["final_output"]) == (["touch later"], "resumed")
-    assert "remember PLUM" in world.model.requests[-1]["text"] and not world.has("later")
+    assert "remember PLUM" in world.model.requests[-1]["text"]
+    assert not world.has("later")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, "EOF"])
@@ -149,7 +153,9 @@ def test_commands_that_the_cli_would_run_unasked_meet_the_gate(world, provider, 
     commands = ["uniq a victim", "> victim", "cd . > victim", "cat .env", "x=$(<.env)", "grep -r TOKEN .", "export"]
     agent = host.launch(script(*({"sh": command} for command in commands), {"read": ".env"}, {"sh": "cat a"}, "done"))
     summaries, end = host.answer_all(agent, "deny")
-    assert end["status"] == "finished" and "uniq a victim" in summaries and "cat a" not in summaries
+    assert end["status"] == "finished"
+    assert "uniq a victim" in summaries
+    assert "cat a" not in summaries
     assert world.read("victim") == "precious\n"
     assert SECRET not in world.model.heard()
 
@@ -164,14 +170,16 @@ def test_a_command_is_judged_in_the_folder_where_it_runs(world, provider, host):
         "opencode": {"tool": "bash", "input": {"command": "cat harmless", "workdir": "sub"}},
     }[provider]
     summaries, _ = host.answer_all(host.launch(script(step, "done")), "deny")
-    assert len(summaries) == 1 and SECRET not in world.model.heard()
+    assert len(summaries) == 1
+    assert SECRET not in world.model.heard()
 
 
 def test_a_held_file_is_denied_naming_the_holder(world, provider, host):
     host.launch(script({"hold": "owner"}, "done"), name="owner", write_paths=["shared.txt"])
     end = host.run(script({"write": "shared.txt", "text": "mine\n"}, "tried"), allow=["Edit"])
     assert (end["status"], end["error"]["kind"]) == ("errored", "conflict")
-    assert "held by owner" in end["denied"][0] and not world.has("shared.txt")
+    assert "held by owner" in end["denied"][0]
+    assert not world.has("shared.txt")
 
 
 def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provider, host):
@@ -184,7 +192,8 @@ def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provid
     end = host.end(agent)
     assert world.read("a.txt") == "one\nuser\n"
     if provider != "claude":  # which refuses by itself, before it asks
-        assert end["error"]["kind"] == "conflict" and "a.txt has changed meanwhile" in end["denied"][0]
+        assert end["error"]["kind"] == "conflict"
+        assert "a.txt has changed meanwhile" in end["denied"][0]
         assert "read it again" in world.model.heard()
     assert host.follow_up(agent, script({"read": "a.txt"}, replace, "done"))["status"] == "finished"
     assert world.read("a.txt") == "one\nagent\n"
@@ -197,7 +206,8 @@ def test_an_edit_of_one_line_goes_in_beside_a_change_that_the_agent_has_not_seen
     eventually(lambda: world.model.held)
     world.write("a.txt", "one\nuser\n")
     world.model.release("read")
-    assert host.end(agent)["status"] == "finished" and world.read("a.txt") == "agent\nuser\n"
+    assert host.end(agent)["status"] == "finished"
+    assert world.read("a.txt") == "agent\nuser\n"
 
 
 def test_an_approval_does_not_cover_what_was_added_while_it_was_awaited(world, provider, host):
@@ -205,7 +215,8 @@ def test_an_approval_does_not_cover_what_was_added_while_it_was_awaited(world, p
     agent = host.launch(script({"read": "a.txt"}, {"write": "a.txt", "text": "agent\n"}, "done"))
     assert "replaces all of a file" in host.parked(agent)["summary"]
     world.write("a.txt", "one\nuser\n")
-    assert host.answer_all(agent, "allow")[1]["error"]["kind"] == "conflict" and world.read("a.txt") == "one\nuser\n"
+    assert host.answer_all(agent, "allow")[1]["error"]["kind"] == "conflict"
+    assert world.read("a.txt") == "one\nuser\n"
 
 
 def test_work_in_a_worktree_is_checked_and_merged(world, provider, host):
@@ -238,7 +249,8 @@ def test_a_trace_goes_on_with_a_new_span(world, provider):
     trace, span = "00-" + "a" * 32, "b" * 16
     host = world.serve(env={"TRACEPARENT": f"{trace}-{span}-01"})
     _, end = host.answer_all(host.launch(script({"sh": "printenv TRACEPARENT"}, {"echo": True})), "allow")
-    assert trace in end["final_output"] and span not in end["final_output"]
+    assert trace in end["final_output"]
+    assert span not in end["final_output"]
 
 
 def test_launching_edits_none_of_the_users_config(world, provider, host):
@@ -256,7 +268,8 @@ def test_the_command_line_runs_one_agent(world, provider):
     done = world.cli("run", "--json", "--write-paths", "a", script({"sh": "touch a"}, {"sh": "make"}, "the answer"))
     end = json.loads(done.stdout)
     assert (done.returncode, end["final_output"], end["files_changed"]) == (0, "the answer", ["a"])
-    assert "no terminal" in end["denied"][0] and "touch a" in done.stderr
+    assert "no terminal" in end["denied"][0]
+    assert "touch a" in done.stderr
 
 
 def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, install, host):
@@ -265,7 +278,8 @@ def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, 
     host.parked(agent)
     host.call("respond_permission", agent_id=agent, decision="allow")
     eventually(lambda: world.model.held)
-    assert "LANG=C.UTF-8" in world.model.heard() and "OPENCODE_SERVER_PASSWORD" not in world.model.heard()
+    assert "LANG=C.UTF-8" in world.model.heard()
+    assert "OPENCODE_SERVER_PASSWORD" not in world.model.heard()
     [pid] = [pid for pid, line in world.processes().items() if "opencode acp" in line]
     sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]

@@ -200,6 +200,66 @@ def test_results_are_flushed_before_the_end_is_reported_and_before_a_copy_is_del
     assert world.read("../flushed").split() == ["diff.patch", "events.jsonl", agent, "agents", "deleted"]
 
 
+SLOW_DISK = "import time; os.fsync = lambda descriptor: time.sleep(0.1)"
+
+
+@pytest.mark.parametrize("late", [{"sh": "make"}, {"say": "late"}])
+def test_what_a_cli_does_while_its_run_ends_changes_nothing(world, standin, late):
+    host = world.serve(env={"LAB_FAULT": SLOW_DISK})
+    end = host.run(script("[1]", {"at_once": True, "sleep": 0.15}, late), output_schema={"type": "array"})
+    assert end["structured_output"] == [1]
+    host.close()
+    assert world.serve().end(end["id"]) == end
+
+
+def test_a_queued_rival_does_not_start_while_the_winner_is_being_flushed(world, standin):
+    world.commit()
+    world.configure(maxAgentsPerServer=1)
+    host, tasks = world.serve(env={"LAB_FAULT": SLOW_DISK}), [{"prompt": script({"force": "touch a"}, "done")}] * 3
+    ends = host.call("launch_agents", tasks=tasks, pick="first_valid", wait_s=60)["finished"]
+    assert [end["status"] for end in ends] == ["finished", "stopped", "stopped"]
+
+
+def test_a_kill_reaches_an_agent_whose_batch_is_still_being_written(world, standin, host):
+    world.configure(maxAgentsPerServer=1)
+    host.begin_call("launch_agents", tasks=[{"prompt": BLOCKED, "name": f"t{n}"} for n in range(600)])
+    eventually(lambda: list(world.config_home.glob("state/projects/*/names/*.json")))
+    assert host.call("kill_agent", agent_id="t0")["status"] == "stopped"
+
+
+def test_a_long_journal_is_not_read_again_and_again(world, standin, host):
+    agent = host.launch(script({"flood": 10, "line": 2**16}, {"force": "touch up"}, {"await": "go"}, "done"))
+    eventually(lambda: world.has("up"))
+    other = world.serve()
+    assert other.call("wait", agent_ids=[agent], timeout_s=1)["timed_out"]
+    assert other.call("poll_agent", agent_id=agent, part="log", offset=9 * 2**20)["text"].startswith("xxx")
+    assert int(world.read(f"/proc/{other.process.pid}/io").split()[1]) < 30 * 2**20
+    world.write("go", "")
+    assert other.end(agent)["final_output"] == "done"
+
+
+def test_launches_side_by_side_share_what_deadlock_gives_and_a_key_covers_base(world, standin, host):
+    world.commit()
+    host.run(script("done"), deadlock=True)
+    terms = {"prompt": script("done"), "isolation": "worktree", "base": "main", "task_category": "mechanical"}
+    calls = [host.begin_call("launch_agent", key=f"k{n}", **terms) for n in range(5)]
+    assert [host.result(call)["model"] for call in calls].count("standin-haiku") == 3
+    world.commit({"later": ""})
+    assert host.call("launch_agent", key="k0", **terms)["reused"]
+    with pytest.raises(ToolError, match="other arguments"):
+        host.call("launch_agent", key="k0", **terms | {"base": "HEAD~1"})
+
+
+def test_a_merge_that_waits_for_approval_holds_up_no_other(world, install, host):
+    install("claude")
+    world.commit()
+    child = {"prompt": script({"sh": "touch a"}, "done"), "isolation": "worktree", "name": "child", "wait_s": 60}
+    steps = [{"call": "launch_agent", "input": child}, {"call": "merge_agent", "input": {"agent_id": "child"}}]
+    assert host.parked(host.launch(script(*steps, "done"), can_delegate=True))["summary"] == "Edit a"
+    other = host.run(script({"sh": "touch b"}, "done"), isolation="worktree")["id"]
+    assert host.call("merge_agent", agent_id=other) == {"merged": ["b"]}
+
+
 def test_a_journal_that_is_cut_anywhere_loses_only_its_last_event(world, standin, host):
     agent = host.run(script("first"), checks=["true"])["id"]
     first = host.call("poll_agent", agent_id=agent)

@@ -29,7 +29,8 @@ def test_signed_out_ends_errored_as_auth(world, main_provider):
     world.write(world.home / ".codex/config.toml", "")
     del world.env["ANTHROPIC_API_KEY"]
     end = world.serve().run("x")
-    assert (end["status"], end["error"]["kind"]) == ("errored", "auth") and "login" in end["error"]["message"]
+    assert (end["status"], end["error"]["kind"]) == ("errored", "auth")
+    assert "login" in end["error"]["message"]
     assert not world.model.requests
 
 
@@ -50,7 +51,8 @@ def test_a_crashed_cli_is_reported_and_can_be_continued(world, main_provider, ho
     world.model.release("crash")
     for agent in agents:  # the CLI may or may not have saved the conversation by then
         assert host.follow_up(agent, "QUINCE")["status"] == "finished"
-        assert "PLUM" in world.model.requests[-1]["text"] and "QUINCE" in world.model.requests[-1]["text"]
+        assert "PLUM" in world.model.requests[-1]["text"]
+        assert "QUINCE" in world.model.requests[-1]["text"]
 
 
 def test_codex_agents_share_one_process_which_is_let_go(world, install):
@@ -71,7 +73,8 @@ def test_a_codex_that_has_dropped_the_lighter_history_still_starts():
     refused = driver.outputs.pop().message
     driver.receive({"id": refused["id"], "error": {"code": -32600, "message": "unknown variant `legacy`"}})
     [retried] = (event.message for event in driver.outputs)
-    assert retried["method"] == "thread/start" and retried["params"] | {"historyMode": "legacy"} == refused["params"]
+    assert retried["method"] == "thread/start"
+    assert retried["params"] | {"historyMode": "legacy"} == refused["params"]
     assert "historyMode" not in retried["params"]
 
 
@@ -80,7 +83,8 @@ def test_a_budget_ends_the_run_and_a_follow_up_gets_a_fresh_one(world, both, hos
     assert (end["provider"], end["error"]["kind"]) == ("claude", "budget")
     one_request = host.run(script("done"), provider="claude", task_category="coding")["usage"]["cost_usd"]
     again = host.follow_up(end["id"], script({"sh": "ls"}, "done"))
-    assert again["status"] == "finished" and again["usage"]["cost_usd"] == pytest.approx(2 * one_request)
+    assert again["status"] == "finished"
+    assert again["usage"]["cost_usd"] == pytest.approx(2 * one_request)
     third = host.follow_up(end["id"], script(*[{"sh": "ls"}] * 30, "done"))
     assert third["usage"]["cost_usd"] == pytest.approx(end["usage"]["cost_usd"])
     with pytest.raises(ToolError, match="codex: cannot honour max_cost_usd"):
@@ -117,7 +121,8 @@ def test_the_main_job_on_the_portable_path(world, main_provider):
     eventually(lambda: world.is_running("sleep 777"))
     host.kill()
     eventually(lambda: not world.processes(), 3)
-    assert world.has("a") and world.serve().follow_up(agent, script("back"))["final_output"] == "back"
+    assert world.has("a")
+    assert world.serve().follow_up(agent, script("back"))["final_output"] == "back"
 
 
 def test_a_daemon_that_drops_its_environment_and_parent_still_ends(world, standin, host):
@@ -130,7 +135,8 @@ def test_eight_servers_racing_forty_launches_admit_exactly_the_cap(world, standi
     calls = [(host, host.begin_call("launch_agent", prompt=BLOCKED)) for _ in range(5) for host in hosts]
     replies = [host.reply(call)["result"] for host, call in calls]
     refusals = [reply["content"][0]["text"] for reply in replies if reply.get("isError")]
-    assert len(refusals) == 20 and all("all 20 slots are held" in refusal for refusal in refusals)
+    assert len(refusals) == 20
+    assert all("all 20 slots are held" in refusal for refusal in refusals)
     assert len(list(world.slots.glob("slot-*.json"))) == len(hosts[0].call("list_agents", history=99)["agents"]) == 20
 
 
@@ -162,9 +168,8 @@ def test_queue_waits_for_a_slot_that_another_server_frees(world, standin, host):
     fill_cap(world, host)
     other = world.serve()
     reply, cancelled = (other.call("launch_agent", prompt=script("in"), queue=True) for _ in range(2))
-    assert (
-        reply["status"] == "queued" and other.call("kill_agent", agent_id=cancelled["agent_id"])["status"] == "stopped"
-    )
+    assert reply["status"] == "queued"
+    assert other.call("kill_agent", agent_id=cancelled["agent_id"])["status"] == "stopped"
     world.write("go0", "")
     assert other.end(reply["agent_id"])["final_output"] == "in"
 
@@ -194,7 +199,8 @@ def test_a_cli_that_cannot_be_started_does_not_stand_in_the_way_of_another(world
 
 def test_a_start_up_error_is_reported_with_its_text_and_status(world, standin):
     error = world.serve(env={"STANDIN_DIES": "1"}).run("x")["error"]
-    assert error["kind"] == "crashed" and "status 3: cannot start here" in error["message"]
+    assert error["kind"] == "crashed"
+    assert "status 3: cannot start here" in error["message"]
 
 
 def test_the_hosts_session_variables_do_not_reach_the_agent(world, standin):
@@ -328,7 +334,8 @@ def test_numbers_that_are_not_json_do_not_fit_a_schema(standin, host):
 
 def test_an_empty_result_keeps_the_text_and_broken_lines_give_a_warning(standin, host):
     end = host.run(script({"print": '{"type":"assi{"type":"x"}'}, {"print": 'stant"}'}, {"say": "text", "result": ""}))
-    assert (end["status"], end["final_output"]) == ("finished", "text") and "skipped a line" in end["warnings"][0]
+    assert (end["status"], end["final_output"]) == ("finished", "text")
+    assert "skipped a line" in end["warnings"][0]
 
 
 def test_two_servers_never_drive_one_agent(world, standin, host):
@@ -365,7 +372,8 @@ def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):
         with pytest.raises(ToolError, match="No space left"):
             host.launch(script("x"))
         world.write("go", "")
-        assert host.end(running)["error"]["kind"] == "storage" and not list(world.slots.glob("slot-*"))
+        assert host.end(running)["error"]["kind"] == "storage"
+        assert not list(world.slots.glob("slot-*"))
         (world.config_home / "ballast").unlink()
         assert host.run(script("room again"))["status"] == "finished"
         host.close()
@@ -376,4 +384,5 @@ def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):
 
 def test_a_short_soak(world, standin):
     outcome = Soak(world, seed=1).run(200)
-    assert len(outcome["faults"]) == 4 and outcome["ends"]["finished"] > 100
+    assert len(outcome["faults"]) == 4
+    assert outcome["ends"]["finished"] > 100

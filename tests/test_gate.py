@@ -37,14 +37,16 @@ def test_at_least_95_percent_of_what_agents_type_to_read_passes(gate):
     corpus = (Path(__file__).parent / "data/read_only_commands.txt").read_text().splitlines()[1:]
     asked = wrong(gate, "allow", corpus)
     print(len(corpus), asked)
-    assert len(corpus) >= 300 and len(asked) <= 0.05 * len(corpus), asked
+    assert len(corpus) >= 300
+    assert len(asked) <= 0.05 * len(corpus), asked
     assert "deny" not in asked.values()
 
 
 def test_whatever_is_called_safe_changes_and_leaks_nothing_in_bash(world, inside):
     shell_fuzz.furnish(world)
     safe, faults = shell_fuzz.compare(world, shell_fuzz.policy_for(world), seed=1, count=2500)
-    assert safe > 200 and not faults
+    assert safe > 200
+    assert not faults
 
 
 def test_dangerous_commands_are_denied_whatever_is_allowed(gate):
@@ -202,7 +204,8 @@ def test_a_link_does_not_hide_a_name_that_matters(world, gate):
 def test_flags_and_names_that_disguise_a_secret(world, gate):
     world.commit({"prod.tfvars": "TOKEN=1", "certs/example.com.key": "PRIVATE KEY", "src/.secrets.toml": "x"})
     lines = ["git grep --color=always TOKEN", "grep -r --binary-files text TOKEN", "rg -t toml x src", "cat certs/*"]
-    assert not wrong(gate, "ask", lines) and gate("rg -t py x src") == "allow"
+    assert not wrong(gate, "ask", lines)
+    assert gate("rg -t py x src") == "allow"
 
 
 def test_everyday_commands_are_not_mistaken_for_harmful_ones(world, gate):
@@ -236,9 +239,11 @@ def test_a_rule_matches_as_it_is_written(world, gate):
 
 def test_a_search_parks_only_if_it_can_reach_a_secret(world, gate):
     passing = ["rg x", "rg --hidden x", "grep -r x src", "grep -r --include=*.py x .", "grep -r --exclude=.env x ."]
-    assert not wrong(gate, "allow", passing) and gate(".", "Grep") == "allow"
+    assert not wrong(gate, "allow", passing)
+    assert gate(".", "Grep") == "allow"
     world.write("src/.env.local", SECRET)
-    assert not wrong(gate, "ask", ["rg --hidden x", "grep -r x src"]) and gate(".", "Grep") == "ask"
+    assert not wrong(gate, "ask", ["rg --hidden x", "grep -r x src"])
+    assert gate(".", "Grep") == "ask"
     assert gate("rg x") == "allow"
     world.write(".ignore", "!.env\n")
     assert gate("rg x") == "ask"
@@ -253,7 +258,8 @@ def test_git_parks_only_if_it_would_print_a_secret(world, gate):
     assert not wrong(gate, "allow", ["git show", "git log --stat", "git log -p -- src", "git diff"])
     blob, commit = (world.git("rev-parse", "--short", name).strip() for name in ("HEAD~2:old.env", "HEAD"))
     by_id = [f"git show {blob}", f"git show -s {blob}", f"git grep x {blob}", f"git diff {blob}..{blob}"]
-    assert not wrong(gate, "ask", [*by_id, f"git show x-g{blob}"]) and gate(f"git show {commit}") == "allow"
+    assert not wrong(gate, "ask", [*by_id, f"git show x-g{blob}"])
+    assert gate(f"git show {commit}") == "allow"
     world.git("remote", "add", "origin", f"https://user:{SECRET}@example.com/x.git")
     assert not wrong(gate, "ask", ["git remote -v", "cat .git/config"])
 
@@ -323,7 +329,8 @@ def test_read_only_denies_all_but_reads_and_named_commands(gate):
 
 def test_ceilings(world, gate):
     world.configure(permissionsCeiling="manual")
-    assert gate("ls", allow=["Bash"]) == gate("README.md", "Read") == "ask" and gate("sudo ls") == "deny"
+    assert gate("ls", allow=["Bash"]) == gate("README.md", "Read") == "ask"
+    assert gate("sudo ls") == "deny"
     world.configure(permissionsCeiling="yolo")
     assert gate("sudo ls") == gate("cat .env") == "allow"
     assert gate("touch x", read_only=True) == gate("touch x", write_paths=["src"]) == "deny"
@@ -370,7 +377,8 @@ def test_powershell_parks_unless_it_is_one_plain_read(gate):
 
 def test_a_gate_that_throws_does_not_let_the_action_pass(gate, monkeypatch):
     monkeypatch.setitem(product.STUDIES, "ls", lambda *_: 1 / 0)
-    assert gate("ls", allow=["Bash"]) == "ask" and gate("ls", read_only=True) == "deny"
+    assert gate("ls", allow=["Bash"]) == "ask"
+    assert gate("ls", read_only=True) == "deny"
 
 
 @pytest.mark.parametrize(
@@ -395,5 +403,7 @@ def test_explain_and_config_name_their_reasons(world, gate):
     assert world.cli("explain", "Bash", "make all").stdout.split()[:4] == ["deny", "denied", "by", "Bash(make:*)"]
     assert world.cli("explain", "--allow", "Bash(tox:*)", "Bash", "tox").stdout.startswith("allow ")
     rows = {line.split()[0]: line for line in world.cli("config").stdout.splitlines()}
-    assert "false" in rows["sandboxNetwork"] and rows["sandboxNetwork"].endswith(".jsonc")
-    assert rows["escalation"].endswith("default") and "settings.json" in rows["deny"]
+    assert "false" in rows["sandboxNetwork"]
+    assert rows["sandboxNetwork"].endswith(".jsonc")
+    assert rows["escalation"].endswith("default")
+    assert "settings.json" in rows["deny"]

@@ -24,7 +24,9 @@ def test_the_text_for_each_prompt_is_short(world, host):
     directive = host.call("orchestration-mode", enabled=True)["rules"]
     reminder = fire(world, host, "UserPromptSubmit")
     after_compaction = fire(world, host, "SessionStart")
-    assert len(reminder) <= 200 and directive in after_compaction and len(after_compaction) <= 1200
+    assert len(reminder) <= 200
+    assert directive in after_compaction
+    assert len(after_compaction) <= 1200
     assert fire(world, host, "UserPromptSubmit") == reminder
     assert "off" in fire(world, host, "UserPromptSubmit", session="two")
 
@@ -58,7 +60,8 @@ def test_an_agent_waits_for_the_hosts_reservation(world, standin, ending):
     assert edit(world, host, "a") == ""
     agent = host.launch(script({"write": "a", "text": "x"}, "done"), allow=["Edit"])
     eventually(lambda: "Write a" in host.whole(agent, "log"))
-    assert host.call("wait", timeout_s=0.3)["timed_out"] and not world.has("a")
+    assert host.call("wait", timeout_s=0.3)["timed_out"]
+    assert not world.has("a")
     if ending != "time":
         edit(world, host, "a", ending)
     assert host.end(agent)["files_changed"] == ["a"]

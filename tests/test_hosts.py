@@ -61,8 +61,10 @@ def test_the_host_sees_the_tools_launches_an_agent_and_reads_its_answer(world, i
     launch = {"prompt": script({"say": "AGENT", "then": "-SAYS"}), "provider": "claude", "wait_s": 60}
     assert "AGENT-SAYS" in converse(world, name, {"call": "launch_agent", "input": launch}, {"echo": True})
     of_host, of_agent, _ = (request["text"] for request in world.model.requests)
-    assert "Start an agent on a task" in of_host and "Start an agent on a task" not in of_agent
-    assert "you are an agent: skip" in of_agent and "<this is a request from a parent process>\\n" in of_agent
+    assert "Start an agent on a task" in of_host
+    assert "Start an agent on a task" not in of_agent
+    assert "you are an agent: skip" in of_agent
+    assert "<this is a request from a parent process>\\n" in of_agent
     assert OFF not in of_agent
 
 
@@ -70,13 +72,15 @@ def test_the_mode_is_told_enforced_and_kept_for_each_session(world, hooked):
     edit = {"write": "own.txt", "text": "x\n"}
     converse(world, hooked, switch(True), edit, "done")
     assert OFF in world.model.requests[0]["text"]
-    assert "Orchestration mode is on: hand this" in world.model.heard() and not world.has("own.txt")
+    assert "Orchestration mode is on: hand this" in world.model.heard()
+    assert not world.has("own.txt")
 
     converse(world, hooked, "done", resume=True)
     assert ON in world.model.heard()
 
     converse(world, hooked, edit, "done")
-    assert ON not in world.model.heard() and world.has("own.txt")
+    assert ON not in world.model.heard()
+    assert world.has("own.txt")
 
 
 def test_the_hosts_edit_of_a_held_file_is_denied_and_any_other_passes(world, hooked, host):
@@ -84,7 +88,9 @@ def test_the_hosts_edit_of_a_held_file_is_denied_and_any_other_passes(world, hoo
     eventually(lambda: world.model.held)
     converse(world, hooked, {"write": "held.txt", "text": "x\n"}, {"write": "free.txt", "text": "x\n"}, "done")
     assert "held by owner" in world.model.heard()
-    assert not world.has("held.txt") and world.has("free.txt") and not list(world.slots.glob("hold-*"))
+    assert not world.has("held.txt")
+    assert world.has("free.txt")
+    assert not list(world.slots.glob("hold-*"))
 
 
 def test_with_the_product_deleted_prompts_still_go_through(world, hooked):
@@ -135,12 +141,16 @@ def test_a_new_session_gets_the_handoff_once(world, hooked, host):
 def test_a_gemini_agent_does_not_get_the_hooks(world, install, host):
     prepare(world, install, "gemini")
     assert host.run(script({"write": "a", "text": "x"}, "done"), provider="gemini", write_paths=["a"])["files_changed"]
-    assert OFF not in world.model.heard() and "launch_agent" not in json.dumps(world.model.requests[0]["tools"])
+    assert OFF not in world.model.heard()
+    assert "launch_agent" not in json.dumps(world.model.requests[0]["tools"])
 
 
 def test_a_codex_agent_gets_neither_the_hooks_nor_the_server(world, install, host):
     prepare(world, install, "codex")
     agent = host.launch(script({"write": "a", "text": "x"}, {"hold": "end"}), provider="codex", write_paths=["a"])
     eventually(lambda: world.model.held)
-    assert world.has("a") and OFF not in world.model.heard() and "launch_agent" not in world.model.heard()
-    assert host.status(agent) == "processing" and sum("start.py" in line for line in world.processes().values()) == 2
+    assert world.has("a")
+    assert OFF not in world.model.heard()
+    assert "launch_agent" not in world.model.heard()
+    assert host.status(agent) == "processing"
+    assert sum("start.py" in line for line in world.processes().values()) == 2

@@ -21,7 +21,8 @@ def test_a_huge_write_is_shown_and_made(world, main_provider, host):
     agent = host.launch(script({"write": "big.txt", "text": text, "times": 6_000}, "done"))
     assert text in host.parked(agent)["summary"]
     end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
-    assert end["status"] == "finished" and world.read("big.txt") == text * 6_000
+    assert end["status"] == "finished"
+    assert world.read("big.txt") == text * 6_000
 
 
 def test_a_huge_command_parks_as_unreadable(standin, host):

@@ -97,7 +97,8 @@ def test_a_newer_tag_at_the_git_source_is_mentioned_once(world, standin, form, s
         assert not any("notice" in host.call("list_agents") for host in hosts)
         assert world.read("../git-calls").count("ls-remote") == 1
     else:
-        assert "notice" not in hosts[0].call("wait") and not world.has("../git-calls")
+        assert "notice" not in hosts[0].call("wait")
+        assert not world.has("../git-calls")
 
 
 @pytest.mark.parametrize(
@@ -117,4 +118,5 @@ def test_the_outline_holds_each_part_to_its_rules(world, part, line, fault):
 
 def test_the_demo_runs(world, both):
     shown = succeed(world, sys.executable, REPOSITORY / "scripts/demo", "--inside")
-    assert "The winner is careful" in shown and "+    return sum(prices)" in shown
+    assert "The winner is careful" in shown
+    assert "+    return sum(prices)" in shown

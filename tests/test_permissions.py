@@ -22,7 +22,9 @@ def twelve_actions(world):
 
 def test_a_granted_job_of_twelve_actions_is_one_short_call(world, main_provider, host):
     end = host.run(twelve_actions(world), write_paths=["src"], allow=["Bash(sh check.sh:*)"])
-    assert end["status"] == "finished" and len(end["files_changed"]) == 3 and "denied" not in end
+    assert end["status"] == "finished"
+    assert len(end["files_changed"]) == 3
+    assert "denied" not in end
     assert len(host.last_text) < 900
 
 
@@ -62,8 +64,10 @@ def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world,
     steps += [{"only": "codex", "tool": "view_image", "input": {"path": ".env"}}]
     prompt = f"See @.env and @{world.home}/.ssh/id_rsa " + script(*steps, "done")
     summaries, end = host.answer_all(host.launch(prompt), "deny")
-    assert end["status"] == "finished" and {"cat .env", "python3 -V"} <= set(summaries)
-    assert SECRET not in world.model.heard() and not list(world.root.glob("*-ran"))
+    assert end["status"] == "finished"
+    assert {"cat .env", "python3 -V"} <= set(summaries)
+    assert SECRET not in world.model.heard()
+    assert not list(world.root.glob("*-ran"))
 
 
 def test_instruction_files_cannot_bring_a_secret_in(world, main_provider, host):
@@ -93,7 +97,8 @@ def test_an_approved_codex_command_runs_once_and_cannot_read_keys(world, install
     world.plant_secrets()
     world.write("job.sh", "echo ran >> count\ncat ~/.ssh/id_rsa\n")
     host.answer_all(host.launch(script({"sh": "sh job.sh"}, "done")), "allow")
-    assert world.read("count") == "ran\n" and SECRET not in world.model.heard()
+    assert world.read("count") == "ran\n"
+    assert SECRET not in world.model.heard()
 
 
 def test_codex_leaves_no_mount_points_behind_when_it_is_killed(world, install, host):
@@ -146,7 +151,8 @@ def test_a_request_says_what_codexs_sandbox_cannot_give(world, install, host):
     world.configure(sandboxNetwork=False)
     agent = host.launch(script({"sh": f"curl -sS {world.model.url}"}, {"echo": True}))
     [summary], end = host.answer_all(agent, "allow")
-    assert "no network" in summary and "curl: (" in end["final_output"]
+    assert "no network" in summary
+    assert "curl: (" in end["final_output"]
 
 
 def test_an_unanswered_request_is_denied_and_a_late_answer_approves_nothing(world, main_provider):
@@ -160,7 +166,9 @@ def test_an_unanswered_request_is_denied_and_a_late_answer_approves_nothing(worl
             host.call("respond_permission", agent_id=agent, decision="allow", **late)
     eventually(lambda: host.status(agent) == "errored")
     assert host.end(agent)["error"]["kind"] == "unanswered"
-    assert not world.has("first") and not world.has("second") and "nobody answered" in world.model.heard()
+    assert not world.has("first")
+    assert not world.has("second")
+    assert "nobody answered" in world.model.heard()
 
 
 def test_the_scope_agent_covers_the_same_file_or_command_again(world, standin, host):
@@ -170,7 +178,8 @@ def test_the_scope_agent_covers_the_same_file_or_command_again(world, standin, h
     for _ in range(3):
         seen.append(host.parked(agent)["summary"].split("\n")[0])
         host.call("respond_permission", agent_id=agent, decision="allow", scope="agent")
-    assert seen == ["Write a", "make -v", "make -vv"] and world.read("a") == "2"
+    assert seen == ["Write a", "make -v", "make -vv"]
+    assert world.read("a") == "2"
 
 
 def test_the_host_model_can_deny_an_irreversible_request_but_not_allow_it(world, standin, host):

@@ -77,10 +77,13 @@ def test_in_the_sandbox_only_the_workspace_can_be_changed(world, provider, host,
     end = host.run(steps, placement="sandbox", allow=["Bash(sh:*)", "Edit"], checks=checks, isolation=isolation)
     assert end["status"] == "finished", end
     assert host.follow_up(end["id"], script("again"))["status"] == "finished"
-    assert "PLUM" in world.model.requests[-1]["text"] and SECRET not in world.model.heard()
+    assert "PLUM" in world.model.requests[-1]["text"]
+    assert SECRET not in world.model.heard()
     if isolation:
         host.call("merge_agent", agent_id=end["id"])
-    assert world.read("by-agent") == "inside\n" and world.has("edited") and settings.read_text() == before
+    assert world.read("by-agent") == "inside\n"
+    assert world.has("edited")
+    assert settings.read_text() == before
 
 
 def test_settings_that_appear_in_the_sandbox_are_reported(world, install, host):
@@ -88,7 +91,8 @@ def test_settings_that_appear_in_the_sandbox_are_reported(world, install, host):
     install("claude")
     world.commit({"job.sh": "mkdir .claude; echo x > opencode.json", "opencode.json": "{}"})
     end = host.run(script({"sh": "sh job.sh"}, "done"), placement="sandbox", allow=["Bash"])
-    assert end["warnings"][0].startswith(".claude appeared") and world.read("opencode.json") == "{}"
+    assert end["warnings"][0].startswith(".claude appeared")
+    assert world.read("opencode.json") == "{}"
 
 
 def test_a_placement_that_cannot_be_met_is_an_error(world, standin, host):
@@ -184,7 +188,8 @@ def test_a_missing_remote_workspace_is_an_error_and_never_a_local_run(world, sta
     world.configure(placements={"box": {"kind": "command", "argv": elsewhere}})
     world.write("sub/x", "")
     end = host.run(script({"force": "touch ran"}, "ok"), placement="box", cwd="sub")
-    assert "workspace is missing" in end["error"]["message"] and not world.has("sub/ran")
+    assert "workspace is missing" in end["error"]["message"]
+    assert not world.has("sub/ran")
 
 
 @pytest.fixture

@@ -38,8 +38,10 @@ def test_every_category_asks_the_only_cli_for_a_model_and_effort_that_it_lists(w
         end = host.run(script("ok"), task_category=category)
         chosen[category] = model, effort = asked(world)
         listed = json.loads((world.config_home / f"state/models/{main_provider}.json").read_text())["models"]
-        assert model == end["model"] and effort in next(row[2] for row in listed if row[0] == model)
-    assert len(chosen) == 15 and re.search("haiku|luna", chosen["mechanical"][0])
+        assert model == end["model"]
+        assert effort in next(row[2] for row in listed if row[0] == model)
+    assert len(chosen) == 15
+    assert re.search("haiku|luna", chosen["mechanical"][0])
     assert re.search("opus|astra", chosen["security_review"][0])
 
 
@@ -48,7 +50,8 @@ def test_a_signed_out_cli_is_passed_over(world, both):
     host = world.serve()
     first, second = (host.run(script("ok"), task_category="debugging") for _ in range(2))
     assert first["provider"] == second["provider"] == "codex"
-    assert first["failover_from"][0]["kind"] == "auth" and "failover_from" not in second
+    assert first["failover_from"][0]["kind"] == "auth"
+    assert "failover_from" not in second
     assert re.search(r"claude .* not signed in", world.cli("route", "debugging").stdout)
 
 
@@ -70,7 +73,8 @@ def test_a_warm_launch_starts_one_process_and_names_its_model_at_once(world, sta
     host = world.serve()
     reply = host.call("launch_agent", prompt=script("warm"))
     host.end(reply["agent_id"])
-    assert reply["model"] == "standin-sonnet" and world.read("../starts") == ".."
+    assert reply["model"] == "standin-sonnet"
+    assert world.read("../starts") == ".."
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,8 @@ def test_a_named_provider_is_never_left(world, both, host):
 def test_when_all_fail_one_short_error_gives_each_reason(world, both, host):
     world.model.failing.update(claude=401, codex=429)
     message = host.run(script("ok"))["error"]["message"]
-    assert re.fullmatch(r"claude: .*401.*; codex: .*429.*", message) and len(message) < 400
+    assert re.fullmatch(r"claude: .*401.*; codex: .*429.*", message)
+    assert len(message) < 400
 
 
 def test_deadlock_takes_the_strongest_models_for_three_launches(world, install, host):
@@ -135,13 +140,15 @@ def test_model_and_effort_need_the_override_window(world, both, host):
     assert asked(world) == ("gpt-5.5", "xhigh")
     assert host.call("model-selection-mode", mode="smart") == {"model_selection_mode": "smart"}
     world.cli("run", "--provider", "claude", "--model", "opus-4-8", "--effort", "low", script("ok"))
-    assert "opus" in asked(world)[0] and asked(world)[1] == "low"
+    assert "opus" in asked(world)[0]
+    assert asked(world)[1] == "low"
 
 
 def test_the_routing_key_overrides_rows(world, both, host):
     world.configure(routing={"cost": {"coding": [{"provider": "claude", "tier": "small", "effort": "high"}]}})
     host.run(script("ok"), task_category="coding")
-    assert "haiku" in asked(world)[0] and asked(world)[1] == "high"
+    assert "haiku" in asked(world)[0]
+    assert asked(world)[1] == "high"
 
 
 def test_ruleset_init_writes_the_starter_and_never_overwrites(world):
@@ -149,7 +156,8 @@ def test_ruleset_init_writes_the_starter_and_never_overwrites(world):
     assert world.cli("ruleset", "init").stdout.startswith("created")
     assert path.read_text() == (REPOSITORY / "ruleset/advanced-ruleset.py").read_text()
     path.write_text("mine")
-    assert world.cli("ruleset", "init").stdout.startswith("kept") and path.read_text() == "mine"
+    assert world.cli("ruleset", "init").stdout.startswith("kept")
+    assert path.read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +173,8 @@ def test_ruleset_init_writes_the_starter_and_never_overwrites(world):
 def test_a_script_for_the_predecessor_reorders_and_replaces(world, both, host, body, model, effort):
     rule(world, body)
     host.run(script("ok"))
-    assert model in asked(world)[0] and asked(world)[1] == effort
+    assert model in asked(world)[0]
+    assert asked(world)[1] == effort
 
 
 @pytest.mark.parametrize(
@@ -191,7 +200,8 @@ def test_a_hanging_ruleset_is_ended_and_delays_no_other_call(world, standin):
     host = world.serve()
     launch = host.begin_call("launch_agent", prompt="x")
     eventually(lambda: world.has("hanging"))
-    assert host.call("list_agents")["agents"] == [] and not host.has_reply(launch)
+    assert host.call("list_agents")["agents"] == []
+    assert not host.has_reply(launch)
     with pytest.raises(ToolError, match="no answer in 3 s"):
         host.result(launch)
     assert list(world.processes()) == [host.process.pid]
@@ -213,7 +223,8 @@ def test_the_example_that_keeps_a_folder_with_one_provider(world, both, host):
 def test_the_example_that_caps_spending(world, both, host):
     use_example(world, "thrifty.py")
     host.run(script("ok"), task_category="architecture", deadlock=True)
-    assert "sonnet" in asked(world)[0] and asked(world)[1] == "medium"
+    assert "sonnet" in asked(world)[0]
+    assert asked(world)[1] == "medium"
     host.run(script("ok"), task_category="security_review")
     assert "fable" in asked(world)[0]
 
@@ -232,8 +243,11 @@ def test_a_profiles_prompt_tools_and_model_apply(world, main_provider, host, tex
     world.write("a.txt", "PLUM\n")
     steps = script({"read": "a.txt"}, {"write": "b", "text": "x"}, {"sh": "touch c"}, "done")
     end = host.run(steps, profile="reviewer", allow=["Edit", "Bash"])
-    assert re.search("haiku|luna", end["model"]) and not world.has("b") and not world.has("c")
-    assert "Be MEDLAR" in world.model.heard() and "PLUM" in world.model.heard()
+    assert re.search("haiku|luna", end["model"])
+    assert not world.has("b")
+    assert not world.has("c")
+    assert "Be MEDLAR" in world.model.heard()
+    assert "PLUM" in world.model.heard()
 
 
 @pytest.mark.parametrize(

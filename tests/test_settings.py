@@ -74,7 +74,8 @@ def test_an_edit_changes_one_member_and_its_removal_restores_every_byte():
         path = rng.choice([["new"], ["list", len(value["list"])]])
         editor = product.JsoncEditor(text, "f")
         editor.put(path, {"a": [1]})
-        assert editor.get(path) == {"a": [1]} and parse(editor.text)["other"] == value["other"]
+        assert editor.get(path) == {"a": [1]}
+        assert parse(editor.text)["other"] == value["other"]
         editor.remove(path)
         assert parse(editor.text) == value
         assert editor.text == text or "".join(editor.text.split()) == "".join(text.split())
@@ -117,7 +118,8 @@ def test_a_broken_file_refuses_launches_with_file_line_and_cause(world, standin,
     path = world.write(world.config_home / name, content)
     with pytest.raises(ToolError) as refusal:
         host.launch("x")
-    assert message in str(refusal.value) and path.name in str(refusal.value)
+    assert message in str(refusal.value)
+    assert path.name in str(refusal.value)
     path.unlink()
     assert host.run(script("mended"))["status"] == "finished"
 
@@ -125,7 +127,8 @@ def test_a_broken_file_refuses_launches_with_file_line_and_cause(world, standin,
 def test_the_old_config_name_is_read_with_one_notice(world, standin, host):
     world.write(world.config_home / "global-concurrency.jsonc", {"allowModelOverrides": True})
     replies = [host.call("launch_agent", prompt="x", provider="claude", model="opus") for _ in range(2)]
-    assert "rename it" in replies[0]["notice"] and "notice" not in replies[1]
+    assert "rename it" in replies[0]["notice"]
+    assert "notice" not in replies[1]
 
 
 def test_our_files_are_private(world, standin, host):
@@ -148,7 +151,8 @@ def test_our_files_are_private(world, standin, host):
 )
 def test_schemas(schema, good, bad):
     product.vet_schema(schema)
-    assert not product.first_problem(good, schema) and product.first_problem(bad, schema)
+    assert not product.first_problem(good, schema)
+    assert product.first_problem(bad, schema)
 
 
 @pytest.mark.parametrize("schema", [{"if": {}}, {"type": "text"}, {"$ref": "#"}, {"pattern": "("}, {"items": [1]}])

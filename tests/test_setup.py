@@ -43,18 +43,22 @@ def lived_in(world, install):
 @pytest.mark.parametrize("flags", [(), ("--approve-tools", "--trust-hooks")])
 def test_setup_adds_only_its_own_and_uninstall_takes_exactly_that_out(world, lived_in, flags):
     preview = world.cli("setup", "--dry-run", *flags).stdout
-    assert "+[mcp_servers.subagent-mcp]" in preview and configs(world) == lived_in and not world.config_home.exists()
+    assert "+[mcp_servers.subagent-mcp]" in preview
+    assert configs(world) == lived_in
+    assert not world.config_home.exists()
 
     done = world.cli("setup", *flags)
     after = configs(world)
-    assert done.returncode == 0 and all(b"subagent-mcp" in text for text in after.values())
+    assert done.returncode == 0
+    assert all(b"subagent-mcp" in text for text in after.values())
     assert all(any(mark in text for text in after.values()) for mark in (b"# keep", b"// last", b"/* mine */"))
     granted = (b"mcp__subagent-mcp", b'"approve"', b'"trust": true', b"trusted_hash")
     assert [any(mark in text for text in after.values()) for mark in granted] == [bool(flags)] * 4
     assert ("use /hooks" in done.stdout) != bool(flags)
     assert {path.read_bytes() for path in (world.config_home / "backups").iterdir()} == set(lived_in.values())
 
-    assert world.cli("setup", *flags).stdout.count("nothing to change") == 5 and configs(world) == after
+    assert world.cli("setup", *flags).stdout.count("nothing to change") == 5
+    assert configs(world) == after
     assert world.cli("uninstall").returncode == 0
     assert configs(world) == lived_in
 
@@ -81,7 +85,9 @@ def test_uninstall_removes_the_files_that_setup_made_but_keeps_later_changes(wor
 def test_a_file_that_does_not_parse_is_refused_and_left(world, both, name, text):
     path = world.write(world.home / name, text)
     done = world.cli("setup")
-    assert done.returncode == 1 and str(path) in done.stderr and path.read_text() == text
+    assert done.returncode == 1
+    assert str(path) in done.stderr
+    assert path.read_text() == text
 
 
 def test_a_codex_config_that_refers_to_other_files(world, install):
@@ -106,7 +112,8 @@ def test_a_linked_config_stays_a_link_with_its_mode(world, install):
     real.chmod(0o640)
     (world.home / ".claude.json").symlink_to(real)
     world.cli("setup")
-    assert (world.home / ".claude.json").is_symlink() and "subagent-mcp" in real.read_text()
+    assert (world.home / ".claude.json").is_symlink()
+    assert "subagent-mcp" in real.read_text()
     assert real.stat().st_mode & 0o777 == 0o640
 
 
@@ -128,7 +135,9 @@ def test_the_npm_package_is_replaced_and_its_files_carried_over(world, both):
         )
     assert world.cli("setup").returncode == 0
     everything = b"".join(configs(world).values())
-    assert b"heretyc" not in everything and b"echo mine" in everything and b"tool_timeout_sec = 960" in everything
+    assert b"heretyc" not in everything
+    assert b"echo mine" in everything
+    assert b"tool_timeout_sec = 960" in everything
     assert (world.config_home / "advanced-ruleset.py").read_text() == "# my rules"
     assert json.loads(world.cli("config", "--json").stdout)["globalConcurrentSubagents"]["value"] == 33
 
@@ -152,7 +161,9 @@ def test_init_adds_one_short_block_and_keeps_every_other_byte(world, text):
     assert world.read("CLAUDE.md").startswith("<!-- subagent-mcp") or "# Title" in text or "# Only" in text
     assert world.cli("init", "--cursor").stdout.split()[::2] == ["ok:", "ok:", "ok:", "created:"]
     world.cli("init", "--remove")
-    assert world.read("CLAUDE.md") == text and not world.has("AGENTS.md") and not list(world.project.rglob("*.mdc"))
+    assert world.read("CLAUDE.md") == text
+    assert not world.has("AGENTS.md")
+    assert not list(world.project.rglob("*.mdc"))
 
 
 def test_init_replaces_the_predecessors_blocks(world):
@@ -160,12 +171,15 @@ def test_init_replaces_the_predecessors_blocks(world):
     world.write("AGENTS.md", f"before\n{old}\nmiddle\n{old.replace('managed:', '')}\nafter\n")
     assert world.cli("init", "--files", "AGENTS.md").stdout.startswith("updated")
     text = world.read("AGENTS.md")
-    assert "OLD" not in text and text.startswith("before\n<!--") and text.endswith("-->\nmiddle\nafter\n")
+    assert "OLD" not in text
+    assert text.startswith("before\n<!--")
+    assert text.endswith("-->\nmiddle\nafter\n")
 
 
 def test_init_refuses_what_it_cannot_do_safely(world):
     world.write("AGENTS.md", "x\n<!-- subagent-mcp:managed:begin schema=4 -->\nmy own text\n")
-    assert "line 2: this marker has no partner" in world.cli("init").stderr and not world.has("CLAUDE.md")
+    assert "line 2: this marker has no partner" in world.cli("init").stderr
+    assert not world.has("CLAUDE.md")
     assert "outside" in world.cli("init", "--files", "../x.md").stderr
     world.write("LOCKED.md", "x").chmod(0o444)
     assert "--force" in world.cli("init", "--files", "LOCKED.md").stderr
@@ -181,7 +195,8 @@ def failures(world, **env):
 def test_doctor_finds_each_fault_and_says_how_to_mend_it(world, install):
     assert "npm install -g" in failures(world)["claude"]
     install("claude", "codex")
-    assert "subagent-mcp setup" in failures(world)["claude as host"] and "codex hooks" not in failures(world)
+    assert "subagent-mcp setup" in failures(world)["claude as host"]
+    assert "codex hooks" not in failures(world)
     world.cli("setup")
     assert list(failures(world)) == ["codex hooks"]
     world.cli("setup", "--trust-hooks")
@@ -192,7 +207,8 @@ def test_doctor_finds_each_fault_and_says_how_to_mend_it(world, install):
     servers = world.home / ".claude.json"
     servers.write_text(servers.read_text().replace("start.py", "moved.py"))
     found = failures(world)
-    assert "did you mean 'maxWriters'" in found["config"] and "stale" in found["claude as host"]
+    assert "did you mean 'maxWriters'" in found["config"]
+    assert "stale" in found["claude as host"]
     assert "moved.py" in servers.read_text()
 
 

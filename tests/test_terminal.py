@@ -55,7 +55,9 @@ def test_top_shows_every_server_and_a_key_answers_a_request(world, standin, term
     top.shows("asks: touch no")
     top.press("d")
     eventually(lambda: other.status("asker") == "finished")
-    assert other.end("asker")["denied"] and world.has("yes") and not world.has("no")
+    assert other.end("asker")["denied"]
+    assert world.has("yes")
+    assert not world.has("no")
     top.press("q")
     top.shows("exit 0")
 
@@ -85,12 +87,14 @@ def test_approve_needs_a_terminal_and_lifts_an_irreversible_request(world, stand
     world.write("README.md", "uncommitted")
     host.parked(host.launch(script({"sh": "git restore ."}, "done"), name="a"))
     refused = world.cli("approve", "a", stdin="y\n")
-    assert refused.returncode == 1 and "terminal" in refused.stderr
+    assert refused.returncode == 1
+    assert "terminal" in refused.stderr
     window = terminal("approve", "a")
     assert "git restore ." in window.shows("Allow?")
     window.press("y", "Enter")
     window.shows("exit 0")
-    assert host.end("a")["status"] == "finished" and world.read("README.md") == "hello\n"
+    assert host.end("a")["status"] == "finished"
+    assert world.read("README.md") == "hello\n"
 
 
 def test_run_asks_at_a_terminal(world, standin, terminal):
@@ -99,7 +103,9 @@ def test_run_asks_at_a_terminal(world, standin, terminal):
     window.press("y", "Enter")
     window.shows("    touch no")
     window.press("Enter")
-    assert "the answer\\x1b]0" in window.shows("exit 0") and world.has("yes") and not world.has("no")
+    assert "the answer\\x1b]0" in window.shows("exit 0")
+    assert world.has("yes")
+    assert not world.has("no")
 
 
 def test_ps_deny_logs_and_kill_reach_another_servers_agent(world, standin, host):
@@ -119,7 +125,9 @@ def test_run_shows_a_command_while_it_runs(world, standin, terminal):
 
 def test_run_shows_why_a_check_failed(world, standin):
     done = world.cli("run", "--checks", "echo BOOM$((1 + 1)); false", script("done"))
-    assert done.returncode == 1 and "] repair: The check" in done.stderr and "] | BOOM2" in done.stderr
+    assert done.returncode == 1
+    assert "] repair: The check" in done.stderr
+    assert "] | BOOM2" in done.stderr
 
 
 def test_send_continues_an_ended_agent_and_reaches_a_live_one(world, standin, host):
@@ -170,8 +178,11 @@ def test_the_channel_to_a_server_is_closed_to_others(world, standin, host):
 def test_every_command_has_help_and_a_failure_is_one_line(world):
     listing = world.cli("--help").stdout
     for name in (*product.COMMANDS, "hook"):
-        assert name in listing and world.cli(name, "--help").stdout.startswith(f"usage: subagent-mcp {name}")
+        assert name in listing
+        assert world.cli(name, "--help").stdout.startswith(f"usage: subagent-mcp {name}")
     assert world.cli("--version").stdout == f"subagent-mcp {product.__version__}\n"
     for words in (["nonsense"], ["run"], ["logs", "nobody"], ["route", "codng"], ["run", "--tasks", "no"], ["top"]):
         done = world.cli(*words)
-        assert done.returncode and done.stderr.startswith("subagent-mcp: ") and done.stderr.count("\n") == 1
+        assert done.returncode
+        assert done.stderr.startswith("subagent-mcp: ")
+        assert done.stderr.count("\n") == 1

@@ -105,4 +105,5 @@ def test_setup_doctor_and_uninstall(world, windows):
     assert world.cli("setup").returncode == 0
     assert json.loads(servers.read_text())["mcpServers"]["subagent-mcp"]["command"].endswith("python.exe")
     assert world.cli("doctor").returncode == 0
-    assert world.cli("uninstall").returncode == 0 and servers.read_bytes() == b'{\r\n  "a": 1\r\n}\r\n'
+    assert world.cli("uninstall").returncode == 0
+    assert servers.read_bytes() == b'{\r\n  "a": 1\r\n}\r\n'

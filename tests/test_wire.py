@@ -64,14 +64,16 @@ def test_a_person_decides_an_irreversible_request_by_elicitation(world, standin,
         return await call("respond_permission", agent_id="a", decision="allow", wait_s=60)
 
     only_end(with_sdk(world, mode, job, elicitation_callback=person))
-    assert len(questions) == 1 and "git restore ." in questions[0]
+    assert len(questions) == 1
+    assert "git restore ." in questions[0]
     assert world.read("README.md") == ("hello\n" if action == "accept" else "uncommitted\n")
 
 
 @pytest.mark.parametrize(("asked", "agreed"), [("2024-11-05",) * 2, ("2025-06-18",) * 2, ("2099-01-01", "2025-11-25")])
 def test_initialize_agrees_on_a_revision(world, asked, agreed):
     host = world.serve(revision=asked)
-    assert host.greeting["protocolVersion"] == agreed and host.request("ping")["result"] == {}
+    assert host.greeting["protocolVersion"] == agreed
+    assert host.request("ping")["result"] == {}
 
 
 def test_stateless_requests_are_checked(world):
@@ -112,7 +114,8 @@ def test_a_bad_message_gets_a_clear_error_and_the_server_goes_on(host, line, cod
     host.write(line + b"\n")
     assert host.request("ping")["result"] == {}
     [reply] = host.messages
-    assert reply["error"]["code"] == code and words in reply["error"]["message"]
+    assert reply["error"]["code"] == code
+    assert words in reply["error"]["message"]
 
 
 def test_arguments_are_checked_with_a_suggestion(standin, host):
@@ -127,8 +130,10 @@ def test_the_tool_list_is_small_and_starting_leaves_no_trace(world, host):
     tools = host.request("tools/list")["result"]["tools"]
     assert len(json.dumps({"tools": tools}, separators=(",", ":"))) + len(host.greeting["instructions"]) <= 8200
     read_only = {tool["name"] for tool in tools if tool.get("annotations", {}).get("readOnlyHint")}
-    assert len(tools) == 13 and read_only == {"wait", "poll_agent", "list_agents"}
-    assert not world.config_home.exists() and not world.slots.exists()
+    assert len(tools) == 13
+    assert read_only == {"wait", "poll_agent", "list_agents"}
+    assert not world.config_home.exists()
+    assert not world.slots.exists()
 
 
 def test_a_cancelled_wait_loses_nothing(world, standin, host):
@@ -156,7 +161,8 @@ def test_a_wait_is_clamped_below_the_hosts_limit_and_sends_progress(world, stand
     waiting = host.begin("tools/call", {"name": "wait", "arguments": {"timeout_s": 900}, "_meta": {"progressToken": 0}})
     assert host.request("ping")["result"] == {}
     reply = host.result(waiting)
-    assert reply["timed_out"] and reply["running"][0]["id"] == agent
+    assert reply["timed_out"]
+    assert reply["running"][0]["id"] == agent
     assert [message["params"]["progress"] for message in host.messages][:2] == [1, 2]
 
 

@@ -23,9 +23,12 @@ def test_three_rivals_over_both_clis_and_the_winner_is_merged(world, both, host)
         "launch_agents", tasks=tasks, defaults={"checks": ["sh check.sh"]}, pick="smallest_diff", wait_s=120
     )
     wrong, repairs, large = reply["finished"]
-    assert wrong["error"]["kind"] == "checks_failed" and wrong["checks"][0]["output"] == "NO-FIX-FOUND"
-    assert repairs["final_output"] == "repaired" and "NO-FIX-FOUND" in world.model.heard("codex")
-    assert large["status"] == "finished" and reply["winner"] == repairs["id"]
+    assert wrong["error"]["kind"] == "checks_failed"
+    assert wrong["checks"][0]["output"] == "NO-FIX-FOUND"
+    assert repairs["final_output"] == "repaired"
+    assert "NO-FIX-FOUND" in world.model.heard("codex")
+    assert large["status"] == "finished"
+    assert reply["winner"] == repairs["id"]
 
     world.write("app.txt", LINES.replace("line 19", "the user's edit"))
     assert host.call("merge_agent", agent_id=reply["winner"]) == {"merged": ["app.txt", "notes"]}
@@ -44,7 +47,8 @@ def test_with_no_valid_rival_each_reason_is_given(world, standin, host):
     limits = {"max_diff_lines": 5, "forbidden_paths": ["ci"], "repairs": 0}
     reply = host.call("launch_agents", tasks=tasks, defaults=limits, pick="first_valid", wait_s=60)
     words = ["empty", "9 lines", "secrets", "forbidden_paths", "forbidden_paths"]
-    assert "winner" not in reply and all(word in why for word, why in zip(words, reply["no_winner"].values()))
+    assert "winner" not in reply
+    assert all(word in why for word, why in zip(words, reply["no_winner"].values()))
     with pytest.raises(ToolError, match="secrets"):
         host.call("merge_agent", agent_id="secret")
 
@@ -93,14 +97,16 @@ def test_every_kind_of_change_survives_and_the_users_git_config_plays_no_part(wo
     work = ODD_WORK.replace("git ", "git -c core.fsmonitor= -c core.hooksPath=/dev/null -c core.safecrlf=false ")
     agent = isolated(host, work)["id"]
     patch = world.cli("diff", agent).stdout
-    assert (
-        patch == world.cli("diff", plain).stdout and "rename to new name.txt" in patch and "GIT binary patch" in patch
-    )
+    assert patch == world.cli("diff", plain).stdout
+    assert "rename to new name.txt" in patch
+    assert "GIT binary patch" in patch
 
     expected, index = contents(tree_of(host, agent)), (world.project / ".git/index").read_bytes()
     assert world.cli("merge", agent).returncode == 0
-    assert contents(world.project) == expected and (world.project / ".git/index").read_bytes() == index
-    assert world.read("hidden.txt").startswith("an edit") and world.read("crlf.txt") == "a\r\nB\r\n"
+    assert contents(world.project) == expected
+    assert (world.project / ".git/index").read_bytes() == index
+    assert world.read("hidden.txt").startswith("an edit")
+    assert world.read("crlf.txt") == "a\r\nB\r\n"
     assert stat.S_IMODE((world.project / "hidden.txt").stat().st_mode) == 0o600
 
 
@@ -130,13 +136,16 @@ def test_a_conflict_changes_nothing_and_the_agent_can_redo_its_work(world, stand
     world.write("app.txt", LINES.replace("line 5\n", "user\n"))
     before = contents(world.project)
     assert host.call("merge_agent", agent_id=agent)["conflicts"] == ["app.txt"]
-    assert world.cli("merge", agent).returncode == 1 and contents(world.project) == before
+    assert world.cli("merge", agent).returncode == 1
+    assert contents(world.project) == before
     assert world.serve(env={"STANDIN_DIES": "1"}).follow_up(agent, "redo it")["status"] == "errored"
     assert "not yet redone" in world.cli("merge", agent).stderr
     host.follow_up(agent, script({"force": "sed -i 's/^user$/user and agent/' app.txt"}, "redone"))
-    assert host.whole(agent, "log").count("+agent") == 2 and "diff-1.patch" in host.end(agent)["warnings"][0]
+    assert host.whole(agent, "log").count("+agent") == 2
+    assert "diff-1.patch" in host.end(agent)["warnings"][0]
     assert host.call("merge_agent", agent_id=agent) == {"merged": ["app.txt", "other.txt"]}
-    assert "user and agent" in world.read("app.txt") and world.read("other.txt") == "o\nmore\n"
+    assert "user and agent" in world.read("app.txt")
+    assert world.read("other.txt") == "o\nmore\n"
 
 
 def test_a_merge_keeps_the_users_line_endings_and_passes_over_a_repository_with_no_commit(world, standin, host):
@@ -210,9 +219,8 @@ def test_a_merge_never_overwrites_an_ignored_file_or_a_claimed_one(world, standi
     world.commit({".gitignore": "local.cfg\n"})
     agent = isolated(host, ": > .gitignore; echo theirs > local.cfg")["id"]
     world.write("local.cfg", "mine\n")
-    assert (
-        host.call("merge_agent", agent_id=agent)["conflicts"] == ["local.cfg"] and world.read("local.cfg") == "mine\n"
-    )
+    assert host.call("merge_agent", agent_id=agent)["conflicts"] == ["local.cfg"]
+    assert world.read("local.cfg") == "mine\n"
     (world.project / "local.cfg").unlink()
     host.launch(script({"await": "never"}), name="owner", write_paths=[".gitignore"])
     with pytest.raises(ToolError, match="held by owner"):
@@ -242,7 +250,8 @@ def test_a_merge_cut_short_loses_nothing(world, standin, host, fault):
     merged = mine.replace("line 1\n", "agent\n")
     assert [world.read(name) for name in names] == ([merged] * 2 + [mine] * 4 if "kill" in fault else [mine] * 6)
     assert "merged" in host.call("merge_agent", agent_id=agent)
-    assert [world.read(name) for name in names] == [merged] * 6 and not world.has("doomed")
+    assert [world.read(name) for name in names] == [merged] * 6
+    assert not world.has("doomed")
     assert_nothing_stray(world)
 
 
@@ -251,10 +260,13 @@ def test_checks_that_hang_cannot_start_or_flood(world, standin):
     host = world.serve()
     commands = ["setsid sleep 780 & sleep 781", "no-such-program", "seq 200000; exit 3"]
     hung, absent, loud = (host.run(script("done"), checks=[c], repairs=0)["checks"][0] for c in commands)
-    assert hung["result"] == "timed_out" and not world.is_running("sleep 780") and not world.is_running("sleep 781")
+    assert hung["result"] == "timed_out"
+    assert not world.is_running("sleep 780")
+    assert not world.is_running("sleep 781")
     assert absent["result"] == "not_started"
     assert (loud["result"], loud["exit_code"]) == ("failed", 3)
-    assert loud["output"].endswith("\n200000") and len(loud["output"]) <= 1000
+    assert loud["output"].endswith("\n200000")
+    assert len(loud["output"]) <= 1000
 
 
 def test_repairs_work_without_a_worktree(world, standin, host):
@@ -269,7 +281,9 @@ def test_checks_meet_the_gate(world, standin, host):
         with pytest.raises(ToolError, match="refused"):
             host.launch("x", checks=[check])
     summaries, end = host.answer_all(host.launch(script("done"), checks=["touch a; false"]), "allow")
-    assert len(summaries) == 1 and end["error"]["kind"] == "checks_failed" and world.has("a")
+    assert len(summaries) == 1
+    assert end["error"]["kind"] == "checks_failed"
+    assert world.has("a")
 
 
 def test_dependents_see_unmerged_edits_and_their_diff_includes_them(world, standin, host):
@@ -287,9 +301,11 @@ def test_dependents_see_unmerged_edits_and_their_diff_includes_them(world, stand
     ]
     ends = host.call("launch_agents", tasks=tasks, wait_s=60)["finished"]
     assert [end["status"] for end in ends] == ["finished"] * 5
-    assert world.read("../reviewed") == "top\n" and not world.has("made")
+    assert world.read("../reviewed") == "top\n"
+    assert not world.has("made")
     host.follow_up("review", script({"force": f"cat made >> {world.root}/reviewed"}, "done"))
-    assert world.read("../reviewed") == "top\ntop\n" and "+top" in host.whole("top", "diff")
+    assert world.read("../reviewed") == "top\ntop\n"
+    assert "+top" in host.whole("top", "diff")
     assert host.call("merge_agent", agent_id="join") == {"merged": ["both", "copy", "made"]}
     assert world.read("both") == "left\ntop\n"
     assert_nothing_stray(world)
@@ -311,7 +327,8 @@ def test_dependencies_whose_patches_clash_end_in_conflict(world, standin, host):
     tasks = [{"name": n, "prompt": script({"force": f"echo {n} > x"}, "done"), "isolation": "worktree"} for n in "ab"]
     tasks.append({"prompt": "x", "depends_on": ["a", "b"]})
     error = host.call("launch_agents", tasks=tasks, wait_s=60)["finished"][2]["error"]
-    assert error["kind"] == "conflict" and error["message"].endswith("clashes in x")
+    assert error["kind"] == "conflict"
+    assert error["message"].endswith("clashes in x")
 
 
 def test_twenty_launches_from_two_servers_leave_twenty_worktrees_and_then_nothing(world, standin):
@@ -358,13 +375,16 @@ def test_writing_in_the_main_checkout_is_denied(world, standin, host):
     steps = [{"write": str(world.project / "x"), "text": ""}, {"sh": f"git -C {world.project} stash"}]
     steps.append({"sh": f"cd {world.project} && git commit -am x"})
     end = host.run(script(*steps, "done"), isolation="worktree", allow=["Bash"])
-    assert len(end["denied"]) == 3 and "main checkout" in end["denied"][0] and not world.has("x")
+    assert len(end["denied"]) == 3
+    assert "main checkout" in end["denied"][0]
+    assert not world.has("x")
 
 
 def test_a_deleted_worktree_ends_the_run_with_a_reason(world, standin, host):
     world.commit()
     end = isolated(host, 'rm -rf "$PWD"')
-    assert end["status"] == "errored" and "is gone" in end["error"]["message"]
+    assert end["status"] == "errored"
+    assert "is gone" in end["error"]["message"]
     world.cli("prune")
     assert_nothing_stray(world)
 
@@ -379,7 +399,8 @@ def test_prune_keeps_unmerged_work_even_if_it_was_interrupted(world, standin, ho
     eventually(lambda: world.has("../began"))
     host.kill()
     assert world.cli("prune").stdout == f"removed 1 worktree(s) and 2 past agent(s)\nkept: {agent}\n"
-    assert world.cli("merge", agent).stdout == "merged: a\n" and world.read("a") == "precious\n"
+    assert world.cli("merge", agent).stdout == "merged: a\n"
+    assert world.read("a") == "precious\n"
 
 
 def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
@@ -387,7 +408,8 @@ def test_what_a_server_had_no_time_to_delete_goes_at_the_next_prune(world):
     tree = world.write(world.config_home / "worktrees/.trash/0a1b2c/deep/file", "x").parent
     (tree / "link").symlink_to(kept.parent)
     assert world.cli("prune").returncode == 0
-    assert not list((world.config_home / "worktrees").iterdir()) and kept.read_text() == "mine"
+    assert not list((world.config_home / "worktrees").iterdir())
+    assert kept.read_text() == "mine"
 
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
@@ -484,7 +506,8 @@ def test_the_diff_of_a_live_agent_is_its_work_so_far_and_its_pages_belong_togeth
     world.write("../go", "")
     assert host.end(agent)["files_changed"] == ["a", "b"]
     rest = host.call("poll_agent", agent_id=agent, part="diff", offset=first["next_offset"])
-    assert first["text"] + rest["text"] == so_far and "+x" in host.whole(agent, "diff")
+    assert first["text"] + rest["text"] == so_far
+    assert "+x" in host.whole(agent, "diff")
 
 
 def test_work_can_still_be_had_after_its_project_has_moved(world, standin, host):
@@ -507,4 +530,5 @@ def test_unmerged_work_is_listed_until_it_is_merged(world, standin, host):
     assert host.call("list_agents")["agents"][0]["unmerged"]
     assert all(f"unmerged work: {agent} in {world.project}" in world.cli(word).stdout for word in ("ps", "uninstall"))
     host.call("merge_agent", agent_id=agent)
-    assert "unmerged" not in host.call("list_agents")["agents"][0] and agent not in world.cli("ps").stdout
+    assert "unmerged" not in host.call("list_agents")["agents"][0]
+    assert agent not in world.cli("ps").stdout

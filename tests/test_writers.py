@@ -27,8 +27,10 @@ def test_two_providers_under_two_servers_go_for_one_file(world, both, first, sec
     eventually(lambda: world.model.held)
     steps = script({"only": "claude", "read": "one.txt"}, attempt, "tried")
     end = other.run(steps, provider=second, allow=["Edit"])
-    assert f"one.txt is held by early ({holder})" in end["denied"][0] and end["error"]["kind"] == "conflict"
-    assert "held by early" in world.model.heard(second) and world.read("one.txt") == "first\n"
+    assert f"one.txt is held by early ({holder})" in end["denied"][0]
+    assert end["error"]["kind"] == "conflict"
+    assert "held by early" in world.model.heard(second)
+    assert world.read("one.txt") == "first\n"
 
 
 def test_writers_of_different_files_never_wait_and_none_may_stash(world, both, host):
@@ -41,8 +43,10 @@ def test_writers_of_different_files_never_wait_and_none_may_stash(world, both, h
     eventually(lambda: world.model.held.count("end") >= 3)
     world.model.release("end")
     ends = host.call("wait", all=True)["finished"]
-    assert all(end["status"] == "finished" and "held by" in end["denied"][0] for end in ends) and len(ends) == 3
-    assert world.git("stash", "list") == "" and all(world.has(f"f{n}") for n in range(3))
+    assert all(end["status"] == "finished" and "held by" in end["denied"][0] for end in ends)
+    assert len(ends) == 3
+    assert world.git("stash", "list") == ""
+    assert all(world.has(f"f{n}") for n in range(3))
 
 
 def test_every_spelling_of_a_path_is_one_claim_and_other_checkouts_are_free(world, standin, host):
@@ -118,7 +122,8 @@ def test_a_diamond_runs_in_order_and_each_task_sees_its_dependencies_answers(wor
     assert [end["status"] for end in reply["finished"]] == ["finished"] * 4
     _, *middle, last = [request["text"] for request in world.model.requests]
     assert all("answered:\\nTOP-SAYS" in text for text in middle)
-    assert "answered:\\nLEFT-SAYS" in last and "answered:\\nRIGHT-SAYS" in last
+    assert "answered:\\nLEFT-SAYS" in last
+    assert "answered:\\nRIGHT-SAYS" in last
 
 
 @pytest.mark.parametrize(
@@ -168,7 +173,8 @@ def test_a_batch_of_200_completes_in_bounded_replies_that_lose_nothing(world, st
     while reply.get("more"):
         reply = host.call("wait")
         ends += reply["finished"]
-    assert sorted(int(end["final_output"].split()[0]) for end in ends) == list(range(200)) and len(ids) == 200
+    assert sorted(int(end["final_output"].split()[0]) for end in ends) == list(range(200))
+    assert len(ids) == 200
     again, page = [], {"next_offset": 0}
     while "next_offset" in page:
         page = host.call("wait", agent_ids=ids, all=True, offset=page["next_offset"])
@@ -206,7 +212,9 @@ def test_the_command_line_runs_a_file_of_tasks(world, standin):
     tasks = [{"name": "a", "prompt": script("one")}, {"name": "b", "prompt": script({"exit": 1}), "depends_on": ["a"]}]
     world.write("tasks.jsonc", "\ufeff// my batch\r\n" + json.dumps(tasks)[:-1] + ",]")
     done = world.cli("run", "--tasks", "tasks.jsonc", "--read-only")
-    assert done.returncode == 1 and ": finished\none" in done.stdout and "[b] crashed" in done.stderr
+    assert done.returncode == 1
+    assert ": finished\none" in done.stdout
+    assert "[b] crashed" in done.stderr
 
 
 def delegate(**arguments):
@@ -219,10 +227,13 @@ def test_an_agent_delegates_to_the_other_provider(world, both, host, parent, chi
     steps = script(delegate(prompt=work, provider=child, can_delegate=True, wait_s=100), {"echo": True})
     agent = host.launch(steps, provider=parent, can_delegate=True, write_paths=["mine.txt"])
     summaries, end = host.answer_all(agent, "allow")
-    assert summaries == ["make -v"] and "CHILD-SAYS" in end["final_output"] and world.has("mine.txt")
+    assert summaries == ["make -v"]
+    assert "CHILD-SAYS" in end["final_output"]
+    assert world.has("mine.txt")
     assert "Start an agent on a task" not in world.model.heard(child)  # two levels, and no deeper
     again = host.follow_up(agent, script({"call": "list_agents"}, {"echo": True}))["final_output"]
-    assert child in again and agent not in again
+    assert child in again
+    assert agent not in again
 
 
 def test_a_delegate_cannot_have_more_than_its_parent(world, main_provider, host):
@@ -241,14 +252,16 @@ def test_a_delegate_cannot_have_more_than_its_parent(world, main_provider, host)
     )
     host.run(script(*steps, "done"), can_delegate=True, write_paths=["src/"], allow=["Bash(touch:*)"])
     assert [words for words in (*attempts, "outside this agent") if words not in world.model.heard()] == []
-    assert len(host.call("list_agents")["agents"]) == 2 and not world.has("other")
+    assert len(host.call("list_agents")["agents"]) == 2
+    assert not world.has("other")
 
 
 def test_a_delegate_fails_at_once_at_a_full_cap(world, main_provider, host):
     world.configure(globalConcurrentSubagents=10)
     host.call("launch_agents", tasks=[{"prompt": script({"hold": "full"}, "ok")}] * 9)
     end = host.run(script(delegate(prompt="x", queue=True), "done"), can_delegate=True)
-    assert end["status"] == "finished" and "all 10 slots are held" in world.model.heard()
+    assert end["status"] == "finished"
+    assert "all 10 slots are held" in world.model.heard()
 
 
 def test_killing_a_parent_leaves_no_delegate(world, main_provider, host):
@@ -275,7 +288,8 @@ def test_a_later_run_cannot_erase_what_the_user_added_to_its_work(world, standin
     agent = host.run(script({"sh": "echo one > a"}, "done"), allow=["Edit"])["id"]
     world.write("a", "one\nuser\n")
     end = host.follow_up(agent, script(*({"sh": line} for line in commands), "done"))
-    assert "user" in world.read("a") and end["status"] == status
+    assert "user" in world.read("a")
+    assert end["status"] == status
 
 
 def test_a_queued_agent_says_what_it_waits_for(world, standin, host):
@@ -301,7 +315,8 @@ def test_run_and_checks_wait_for_a_delegate_that_outlives_its_parent(world, inst
     late = {"prompt": script({"sleep": 1}, {"write": "late", "text": "x"}, "done"), "write_paths": ["late"]}
     steps = script({"call": "launch_agent", "input": late}, "launched")
     done = world.cli("run", "--can-delegate", "--allow", "Edit", "--repairs", "0", *flags, steps)
-    assert done.returncode == 0 and world.has("late")
+    assert done.returncode == 0
+    assert world.has("late")
 
 
 @pytest.mark.parametrize(
@@ -316,7 +331,8 @@ def test_run_and_checks_wait_for_a_delegate_that_outlives_its_parent(world, inst
 def test_an_agent_may_replace_what_its_own_program_changed(world, standin, host, lines):
     world.commit({"a": "z\n", "change": "echo y >> a", "print": "echo z"})
     steps = script(*({"sh": line} for line in lines), "done")
-    assert host.run(steps, allow=["Bash", "Edit"])["status"] == "finished" and world.read("a") == "z\n"
+    assert host.run(steps, allow=["Bash", "Edit"])["status"] == "finished"
+    assert world.read("a") == "z\n"
 
 
 def test_what_an_interrupted_run_wrote_is_not_taken_for_anothers(world, standin, host):

@@ -30,7 +30,8 @@ def assert_nothing_stray(world):
     assert len(world.git("worktree", "list").splitlines()) == 1
     assert world.git("for-each-ref", "--format=%(refname)") == "refs/heads/main\n"
     eventually(lambda: not list((world.config_home / "worktrees").iterdir()))
-    assert not list(world.project.glob(".git/subagent*")) and not list(world.project.glob(".git/worktrees/*"))
+    assert not list(world.project.glob(".git/subagent*"))
+    assert not list(world.project.glob(".git/worktrees/*"))
 
 
 def merged(host, command, **arguments):
