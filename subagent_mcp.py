@@ -2380,7 +2380,8 @@ class Work:
         self.conflicts: list[str] = []  # files that stopped the last merge
         self.redo: Json = {}  # after that, until it has answered: those `files`, and the `patch` that has its work
         self.way_back: Sequence[str] = ()  # while a merge is under way: the step that undoes it
-        # These two last through all of an agent's copies.
+        # These three last through all of an agent's copies.
+        self.private: dict[str, int] = {}  # the modes of deleted files that not everyone could read
         self.merged_from: list[str] = []  # the `start` of each that was merged
         self.merges: list[Json] = []  # for undo: each one's `way_back`, `start`, and the dependencies that went `along`
         self.git = ""  # the git folder of a real worktree, which version 0.2 made
@@ -3288,10 +3289,8 @@ class Ledger:
         self._names = set(list_folder(self.folder))
         alive = {}
         for name in [name for name in self._names if name.startswith("owner-")]:
-            owner, contact = (
-                name.removeprefix("owner-").removesuffix(".json"),
-                from_json(Contact, load(self._path(name))),
-            )
+            owner = name.removeprefix("owner-").removesuffix(".json")
+            contact = from_json(Contact, load(self._path(name)))
             if owner == self.server or is_held(contact.lock or owner_lock_path(owner)):
                 alive[owner] = contact
             else:
@@ -7729,6 +7728,7 @@ class Scanner:
     def __init__(self, store: Store, folder: str, index: str) -> None:
         self.listing = Listing()
         self.stand_ins: dict[str, Entry] = {}  # those that it has made
+        self.private: dict[str, int] = {}  # the modes of the files that it looked at and that not everyone may read
         self.repositories: Sequence[str] | None = None  # the only ones to look into
         self.left_out: Container[str] = ()  # files and folders that enter a snapshot only if git tracks them
         self.sparse: Container[str] = ()
@@ -7866,6 +7866,8 @@ class Scanner:
         async for name, old in paced(stale.items()):
             path = os.path.join(self._folder, os.path.normpath(name))
             found = file_status(path) if is_real(os.path.dirname(path)) else None
+            if found and stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IROTH:
+                self.private[name] = stat.S_IMODE(found.st_mode)
             if not found:
                 if name not in self.listing.sparse and name not in self.sparse:
                     entries[name] = ABSENT
@@ -7951,6 +7953,7 @@ class Clash(Error):
 
 class Landing:
     def __init__(self, store: Store, root: str) -> None:
+        self.private: dict[str, int] = {}  # the modes that files have, or are to come back with
         self._store = store
         self._root = root
         self._signatures: dict[str, list[int]] = {}  # of each file, from before it was read
@@ -7961,7 +7964,9 @@ class Landing:
         await self._note_signatures(touched)
         with self._store.scratch() as index:
             exact = (change.path for change in touched if not change.old.is_stand_in)
-            today = await Scanner(self._store, self._root, index).take(exact)
+            scanner = Scanner(self._store, self._root, index)
+            today = await scanner.take(exact)
+        self.private |= scanner.private
         merged, conflicts = await self._store.combine_all(today, steps)
         if conflicts:
             raise Clash(conflicts)
@@ -8030,6 +8035,8 @@ class Landing:
                     backup = os.path.join(staging, str(len(done)))
                     link_or_copy(target, backup)
                     _keep_permissions(target, source)
+                elif source and change.path in self.private and not os.path.islink(source):
+                    os.chmod(source, self.private[change.path])
                 self._put(source, change.path)
                 done.append((change.path, backup))
         except BaseException:
@@ -8071,7 +8078,7 @@ def _keep_permissions(old_path: str, new_path: str) -> None:
 TRAIL_HOOK = r"""#!/bin/sh
 cat >/dev/null
 root=${0%/.git/hooks/*} git="git -c core.hooksPath=/dev/null -c core.fsmonitor=false"
-ours=$root/.git/subagent-mcp
+ours=$root/.git/subagent-mcp mark=
 cd "$root" || exit 0
 log=$(($(cat .git/logs/HEAD 2>/dev/null | wc -l)))
 case ${0##*/}/$1/$GIT_REFLOG_ACTION in
@@ -8079,6 +8086,7 @@ case ${0##*/}/$1/$GIT_REFLOG_ACTION in
   post-index-change/1/*) echo "reset:$log" >>"$ours/moves"; event=wrote ;;
   post-checkout/*)
     [ "$3" = 1 ] && $git diff --quiet HEAD && echo "checkout:$((log - 1))" >>"$ours/moves"
+    [ "$3" = 0 ] && mark=restored_
     event=wrote ;;
   post-index-change/*/?*) event=wrote ;;
   *) event=seen ;;
@@ -8088,7 +8096,7 @@ esac
 [ $event = seen ] && [ -e .git/refs/stash ] && event=stashed
 export GIT_WORK_TREE="$root" GIT_DIR="$ours" GIT_INDEX_FILE="$ours/index"
 $git update-index --add --remove --replace -z --stdin <"$ours/watched" 2>/dev/null
-echo "$PPID $event $($git write-tree)" >>"$ours/trail"
+echo "$PPID $mark$event $($git write-tree)" >>"$ours/trail"
 """
 PUSH_HOOK = r"""#!/bin/sh
 ours=${0%/hooks/*}/subagent-mcp
@@ -8454,9 +8462,10 @@ class Attribution:
                 entries = await tree_entries(git, tree)
                 written = set[str]()
                 if event not in ("seen", "stashed"):
-                    unlike_index = split_names(await git("cat-file", "blob", event))
+                    unlike_index = split_names(await git("cat-file", "blob", event.removeprefix("restored_")))
                     written = names.intersection(entries).difference(unlike_index)
-                    ids = "".join(f"{entry.id}\n" for entry in entries.values())  # `git restore` leaves the index alone
+                if event.startswith("restored_"):  # `git restore` leaves the index alone, but writes only stored files
+                    ids = "".join(f"{entry.id}\n" for entry in entries.values())
                     known = await self._repository.git("cat-file", "--batch-check=%(objectname)", stdin=ids.encode())
                     written.update(name for name, line in zip(entries, known.split("\n")) if " " not in line)
                 for name in names:
@@ -9007,14 +9016,22 @@ class Changeset:
         work.lines = await lines
         self.save()
 
+    def _note_private(self, changes: Iterable[Change], modes: Mapping[str, int]) -> None:
+        """A tree has no such modes, so an undo would bring these files back for all to read."""
+        for change in changes:
+            if change.new == ABSENT and change.path in modes:
+                self.work.private[change.path] = modes[change.path]
+
     async def land(self, steps: Sequence[Step], claim: Claimer, *, is_merge: bool) -> list[str]:
         """Make these steps in the user's working tree. Returns the files that changed."""
         if not os.path.isdir(self.checkout):
             other_way = f", or `git apply` {self.patch_path}" if file_size(self.patch_path) else ""
             raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back{other_way}")
         landing = Landing(self.store, self.checkout)
+        landing.private |= self.work.private
         today, merged = await landing.plan(steps)
         changes = await self.store.changes(today, merged)
+        self._note_private(changes, landing.private)
         await claim([os.path.join(self.checkout, change.path) for change in changes])
         if is_merge:
             if self.work.way_back:  # of a merge that was killed half way
@@ -9403,17 +9420,13 @@ class CopyMaker(Copy):
         if not git_folders(self.checkout):
             raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back")
         earlier, self.path = work, copy_path(record.id, self.checkout)
-        self.work = Work().changed({"merged_from": work.merged_from, "merges": work.merges})
-        commit = (
-            "" if has_work or work.merged_from else record.task.base_commit
-        )  # later work is redone on what the user has
-        await self._make(commit, [] if has_work else dependencies)
+        self.work = Work().changed({"merged_from": work.merged_from, "merges": work.merges, "private": work.private})
+        is_first = not (has_work or work.merged_from)  # later work is redone on what the user has
+        await self._make(record.task.base_commit if is_first else "", [] if has_work else dependencies)
         await self._carry_over(own_steps, earlier)
-        self.work.state, self.work.made_in_run, self.work.is_read_only = (
-            WorkState.OPEN,
-            record.run.number,
-            record.task.read_only,
-        )
+        self.work.state = WorkState.OPEN
+        self.work.made_in_run = record.run.number
+        self.work.is_read_only = record.task.read_only
         self.save()
         remove_file(self.patch_path)
         notes = ["Your worktree has been remade from the project as it is today."] if record.conversation_id else []
@@ -9589,6 +9602,7 @@ class Tracker(Changeset):
         self._under_way: dict[str, Scope] = {}  # by action
         self._foreign: set[str] = set()  # the paths that others have written or held since the last snapshot
         self._seen = ""
+        self._private: dict[str, int] = {}
         self._ignored: set[str] = set()  # when the programs that are under way began
         self._began = 0.0
         self._was_cut_short = self.work.is_acting
@@ -9664,6 +9678,7 @@ class Tracker(Changeset):
         foreign, self._foreign = self._foreign | held, held
         scanner = Scanner(self.store, self.checkout, self.store.path("index"))
         seen = await scanner.take(named | newly_named | await self._earlier_work(), only_those=not is_whole)
+        self._private |= scanner.private
 
         last = self._seen or (self.work.tree if self.work.state is WorkState.APPLIED else seen)
         changes = await self.store.changes(last, seen)
@@ -9710,6 +9725,7 @@ class Tracker(Changeset):
         work.state = WorkState.APPLIED
         work.start = work.base
         work.tree = seen
+        self._note_private(own, self._private)
         for name, old, new in own:
             if self._changed.setdefault(name, old) == new:
                 del self._changed[name]

@@ -33,6 +33,19 @@ def test_a_merge_is_undone_beside_later_work_and_can_be_made_again(world, standi
     assert contents(world.project) == with_work
 
 
+@pytest.mark.parametrize("place", [{"isolation": "worktree"}, {}], ids=["in a copy", "in place"])
+def test_a_private_file_that_was_deleted_comes_back_private(world, standin, host, place):
+    world.commit({"public": "p\n"})
+    world.write("diary", "mine\n").chmod(0o600)
+    modes = {name: (world.project / name).stat().st_mode for name in ("diary", "public")}
+    prompt = script({"sh": "rm diary public"}, "done")
+    agent = host.run(prompt, allow=["Bash", "Edit"], **place)["id"]
+    if place:
+        host.call("merge_agent", agent_id=agent)
+    assert undo(host, agent) == {"undone": ["diary", "public"]}
+    assert {name: (world.project / name).stat().st_mode for name in modes} == modes
+
+
 def test_an_undo_that_conflicts_changes_nothing(world, standin, host):
     world.commit({"a.txt": LINES})
     agent = isolated(host, "echo agent >> a.txt; touch b")["id"]
