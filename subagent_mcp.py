@@ -29,7 +29,7 @@ import signal
 import stat
 import sys
 import time
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -45,12 +45,26 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from enum import Enum, IntEnum
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, NoReturn, Protocol, TypeVar, Union, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar, Union, get_args
 
 if TYPE_CHECKING:
     import argparse
     import socket
     import subprocess
+    from typing import NamedTuple
+else:
+
+    class _TupleMaker(type):
+        """What `typing.NamedTuple` does, less compiling every annotation, which slows each start by a seventh."""
+
+        def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+            fields = body.get("__annotations__", ())
+            made = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            for key, value in body.items():
+                setattr(made, key, value)
+            return made
+
+    NamedTuple = type.__new__(_TupleMaker, "NamedTuple", (), {})
 
 __version__ = "0.3.0"
 
