@@ -1814,6 +1814,12 @@ async def _delete_doomed() -> None:
 
 
 async def delete_tree(top: str) -> None:
+    """On a busy disk, deleting even one file can block for a third of a second."""
+    with suppress(OSError):
+        await Stream(in_thread(lambda _: _delete_tree_now(top)), ignore).closed
+
+
+def _delete_tree_now(top: str) -> None:
     """Follows no link. Builds leave read-only folders, and overlays leave unreadable ones."""
     folders = [top]
     for folder in folders:
@@ -1821,12 +1827,12 @@ async def delete_tree(top: str) -> None:
             os.chmod(folder, 0o700)
             with os.scandir(folder) as listing:
                 entries = list(listing)
-            async for entry in paced(entries):
+            for entry in entries:
                 if entry.is_dir(follow_symlinks=False) and not _is_junction(entry):
                     folders.append(entry.path)
                 else:
                     _delete_entry(entry.path)
-    async for folder in paced([*reversed(folders), trash_folder()]):
+    for folder in (*reversed(folders), trash_folder()):
         with suppress(OSError):
             os.rmdir(folder)
 
