@@ -9228,8 +9228,9 @@ class Copy(Changeset):
     async def _work_out(self, seen: str) -> None:
         """Set `tree` to the start plus what the agent changed."""
         work, store = self.work, self.store
-        await self._store_originals(await store.changes(work.start, seen))
         changes = await store.changes(work.start, seen)
+        if await self._store_originals(changes):
+            changes = await store.changes(work.start, seen)
         deeds = await self.deeds()
         starts = {}
         remaining = changes
@@ -9243,8 +9244,8 @@ class Copy(Changeset):
         work.tree = await store.edited(tree, {each.path: each.new for each in changes if each.path in tangled})
         work.passed_over = [change.path for change in changes if starts.get(change.path) == change.new]
 
-    async def _store_originals(self, changes: Sequence[Change]) -> None:
-        """A true diff needs the content of each large file that the agent changed. The user may still have it."""
+    async def _store_originals(self, changes: Sequence[Change]) -> bool:
+        """A true diff needs the content of each large file that the agent changed. Says if the user still had any."""
         intact = []
         for name, old, _ in changes:
             found = file_status(os.path.join(self.checkout, name)) if old.is_stand_in else None
@@ -9254,6 +9255,7 @@ class Copy(Changeset):
             originals = await store_files(self.store, self.checkout, intact)
             self.work.base = await self.store.edited(self.work.base, originals)
             self.work.start = await self.store.edited(self.work.start, originals)
+        return bool(intact)
 
     def _named(self, kind: str) -> set[str]:
         paths = split_names(read_bytes(deeds_path(self.path, kind)))
@@ -9455,12 +9457,16 @@ class CopyMaker(Copy):
             notes.append(f"The work that yours depends on is here, staged; `{words}` shows it.")
         return " ".join(filter(None, (*notes, self._news())))
 
+    @property
+    def _earlier_patch_path(self) -> str:
+        return self.journal.path(f"diff-{self.record.run.number - 1}.patch")
+
     async def _steps_to_carry(self) -> list[Step]:
         try:
             return await self.steps()
         except Clash as clash:  # all that is left of it is a patch, which no longer applies
-            replace_file(self.patch_path, kept := self.journal.path(f"diff-{self.record.run.number - 1}.patch"))
-            self.work.redo = {"files": clash.names, "patch": kept}
+            replace_file(self.patch_path, self._earlier_patch_path)
+            self.work.redo = {"files": clash.names, "patch": self._earlier_patch_path}
             return []
 
     async def _make(self, commit: str, dependencies: Sequence[Record]) -> None:
@@ -9584,9 +9590,8 @@ class CopyMaker(Copy):
             paths = (os.path.join(self.path, each.path) for each in changes if (each.new == ABSENT) == is_deletion)
             append_file(deeds_path(self.path, kind), join_names(p for p in paths if not is_secret(p)))
         if conflicts:
-            kept = self.journal.path(f"diff-{self.record.run.number - 1}.patch")
-            await store.write_patch((steps[0][0], steps[-1][1]), kept)
-            work.redo = {"files": conflicts, "patch": kept}
+            await store.write_patch((steps[0][0], steps[-1][1]), self._earlier_patch_path)
+            work.redo = {"files": conflicts, "patch": self._earlier_patch_path}
 
     def _news(self) -> str:
         """What a conflict left to be redone. It is told at every run until one has answered."""
@@ -11734,9 +11739,8 @@ class Launch:
         record = self._owner.record(keyed_agent(plan.root, plan.task.key)) if plan.task.key else None
         if not record:
             return None
-        if to_json(record.task._replace(queue=plan.task.queue, base_commit=plan.task.base_commit)) != to_json(
-            plan.task
-        ):
+        earlier = record.task._replace(queue=plan.task.queue, base_commit=plan.task.base_commit)
+        if to_json(earlier) != to_json(plan.task):
             raise Error(f"the key {plan.task.key!r} belongs to {record.label}, which had other arguments")
         return None if record.status in (Status.ERRORED, Status.STOPPED, Status.SKIPPED) else record
 
