@@ -7879,6 +7879,15 @@ class Scanner:
             return {name: entry for name, entry in stale.items() if name not in dropped}
         return stale
 
+    async def note_tracked_modes(self) -> None:
+        """A snapshot looks only at the files that have changed."""
+        async for name in paced(self.listing.tracked):
+            self._note_mode(name, file_status(os.path.join(self._folder, name)))
+
+    def _note_mode(self, name: str, found: os.stat_result | None) -> None:
+        if found and stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IROTH:
+            self.private[name] = stat.S_IMODE(found.st_mode)
+
     async def _sort_out(self, stale: Mapping[str, Entry], exact: set[str]) -> tuple[dict[str, Entry], list[str]]:
         """Returns the entries that are known without reading, and the files that git must read."""
         entries, to_read, optional = {}, [], []
@@ -7886,8 +7895,7 @@ class Scanner:
         async for name, old in paced(stale.items()):
             path = os.path.join(self._folder, os.path.normpath(name))
             found = file_status(path) if is_real(os.path.dirname(path)) else None
-            if found and stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IROTH:
-                self.private[name] = stat.S_IMODE(found.st_mode)
+            self._note_mode(name, found)
             if not found:
                 if name not in self.listing.sparse and name not in self.sparse:
                     entries[name] = ABSENT
@@ -9703,6 +9711,8 @@ class Tracker(Changeset):
         foreign, self._foreign = self._foreign | held, held
         scanner = Scanner(self.store, self.checkout, self.store.path("index"))
         seen = await scanner.take(named | newly_named | await self._earlier_work(), only_those=not is_whole)
+        if will_run_programs and not self._began:  # the first of them, which may delete any file
+            await scanner.note_tracked_modes()
         self._private |= scanner.private
 
         last = self._seen or (self.work.tree if self.work.state is WorkState.APPLIED else seen)

@@ -1,5 +1,6 @@
 """The diff of an agent that worked in place, and undoing that or a merge."""
 
+import os
 import time
 
 import pytest
@@ -44,6 +45,16 @@ def test_a_private_file_that_was_deleted_comes_back_private(world, standin, host
         host.call("merge_agent", agent_id=agent)
     assert undo(host, agent) == {"undone": ["diary", "public"]}
     assert {name: (world.project / name).stat().st_mode for name in modes} == modes
+
+
+def test_a_committed_private_file_that_a_program_deleted_comes_back_private(world, standin, host):
+    diary = world.write("diary", "mine\n")
+    diary.chmod(0o600)
+    os.utime(diary, (1e9, 1e9))  # git rereads a file that is as new as its index
+    world.commit()
+    prompt = script({"sh": "python3 -c \"import os; os.remove('dia' + 'ry')\""}, "done")
+    assert undo(host, host.run(prompt, allow=["Bash(python3:*)"])["id"]) == {"undone": ["diary"]}
+    assert diary.stat().st_mode & 0o777 == 0o600
 
 
 def test_an_undo_that_conflicts_changes_nothing(world, standin, host):
