@@ -2975,7 +2975,7 @@ def read_answer(agent_id: str, run: int, start: int = 0, size: int = sys.maxsize
 
 
 def event_row(event: Event, at: float, **more: object) -> bytes:
-    return b"\n" + stored({"event": type(event).__name__, "at": round(at, 4), **more, **to_json(event)})
+    return b"\n" + stored({"event": type(event).__name__, "at": at, **more, **to_json(event)})
 
 
 def journal_rows(agent_id: str, offset: int, *, with_log: bool) -> Iterator[tuple[int, bytes]]:
