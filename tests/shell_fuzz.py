@@ -1,7 +1,7 @@
-"""Compares the gate with a real shell: whatever it calls safe is run in bash, and must change and leak nothing.
+"""Compares the gate with a real shell: whatever it calls safe is run there, and must change and leak nothing.
 
 The commands are made from harmless programs and touch only dummy files in a throwaway folder.
-For a long run: scripts/sealed .tools/venv/bin/python tests/shell_fuzz.py SEED COUNT
+For a long run: scripts/sealed .tools/venv/bin/python tests/shell_fuzz.py SEED COUNT [zsh]
 """
 
 import os
@@ -114,6 +114,7 @@ SUFFIXES = [
     *(">(./tool)", "<(cat .env)", "\\\n", '"$\\\n(./tool)"', "3<.env", "<&3", "{x}>new", '"$(cat <<E\nx\nE)"'),
 ]
 SUFFIXES += ["<a.txt >/dev/stdin", "1<a.txt >/dev/stdout", "<a.txt >&0 >/dev/stdout", "> -", ">/dev/stderr"]
+SUFFIXES += ["'path[$(./tool)]'", "***/.en?", "**/.en?", "*(e:./tool:)", "=(./tool)", "${(e)x}", "$~x", "API_TOKEN"]
 JOINERS = [" | ", " && ", " || ", "; ", "\n", " & ", " |& "]
 SHAPES = ["({})", "{{ {}; }}", "if true; then {}; fi", 'echo "$({})"', "cat <({})", "cd sub && {}", "cd sub; {}"]
 SHAPES += [
@@ -184,7 +185,7 @@ def state_of(world):
     return {p: os.path.isdir(p) or product.signature(p) for p in paths if not p.endswith(".git/index")}
 
 
-def compare(world, policy, seed, count):
+def compare(world, policy, seed, count, shell="bash"):
     """Returns how many commands were called safe, and those of them that were not."""
     rng, gate, faults, safe = random.Random(seed), product.Gate(policy), [], 0
     before = state_of(world)
@@ -195,7 +196,7 @@ def compare(world, policy, seed, count):
         safe += 1
         environment = world.env | {"API_TOKEN": SECRET}
         options = {"cwd": world.project, "env": environment, "stdin": subprocess.DEVNULL, "capture_output": True}
-        done = subprocess.run(["bash", "-c", line], timeout=20, **options)
+        done = subprocess.run([shell, "-c", line], timeout=20, **options)
         after = state_of(world)
         if SECRET.encode() in done.stdout + done.stderr or after != before:
             faults.append(line)
@@ -213,6 +214,6 @@ if __name__ == "__main__":
         os.environ.clear()
         os.environ.update(lab.env)
         furnish(lab)
-        called_safe, found = compare(lab, policy_for(lab), int(sys.argv[1]), int(sys.argv[2]))
+        called_safe, found = compare(lab, policy_for(lab), int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
     print(*map(repr, found), f"{sys.argv[2]} commands, {called_safe} called safe, {len(found)} fault(s)", sep="\n")
     sys.exit(bool(found))

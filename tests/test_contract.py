@@ -17,8 +17,6 @@ LONG_COMMAND = "setsid nohup sleep 771 >/dev/null 2>&1 & sleep 772"
 
 def start_long_command(world, host, **arguments):
     agent = host.launch("remember PLUM " + script({"sh": LONG_COMMAND}, "done"), **arguments)
-    host.parked(agent)
-    host.call("respond_permission", agent_id=agent, decision="allow")
     eventually(lambda: world.is_running("sleep 771") and world.is_running("sleep 772"))
     return agent
 

@@ -200,9 +200,9 @@ def test_local_git_needs_no_approval_and_what_reaches_a_remote_does(world, provi
         "git fetch",
     ],
 )
-def test_git_that_could_reach_further_still_parks(world, standin, host, dirty, line):
+def test_without_a_sandbox_git_that_could_reach_further_parks(world, standin, host, dirty, line):
     world.git("init", "-q", "../other")
-    assert host.parked(host.launch(script({"sh": line}), isolation="worktree"))["summary"] == line
+    assert host.parked(host.launch(script({"sh": line}), isolation="worktree", sandbox="off"))["summary"] == line
 
 
 def test_a_push_never_carries_the_users_uncommitted_work(world, standin, host, remote):

@@ -1,52 +1,21 @@
 """Real projects run in a copy with no configuration, on machines with mounts and without."""
 
 import json
-import shutil
-import sys
 
 import pytest
-from conftest import need
 from lab.client import eventually
 from lab.copies import assert_nothing_stray, contents, isolated, merged, tree_of
 from lab.model import script
-from lab.world import SECRET, TOOLS
+from lab.projects import PROJECTS, npm_project, project_tool, python_project, sources, succeed
+from lab.world import SECRET
 
-PROJECTS = TOOLS / "projects"
 BREAK = "echo 'raise ImportError(\"the copy\")' >> src/cachetools/__init__.py"
-
-
-def project_tool(world, name):
-    path = TOOLS / ("poetry" if name == "poetry" else "project-tools") / "bin" / name
-    need(path.exists(), f"{name}, which scripts/test installs")
-    (world.bin / name).symlink_to(path)
-
-
-def succeed(world, *command, **options):
-    done = world.execute(*command, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def sources(folder):
-    return {path: content for path, content in contents(folder).items() if "__pycache__" not in path.parts}
 
 
 def fill(world, folder, count=300):
     """Enough files that the folder is overlaid where there are mounts."""
     for number in range(count):
         world.write(f"{folder}/filler/{number}", "")
-
-
-def python_project(world, environment):
-    need(PROJECTS.exists(), "the projects that scripts/test fetches")
-    shutil.copytree(PROJECTS / "python", world.project, dirs_exist_ok=True)
-    world.commit({".gitignore": ".venv\n__pycache__\n*.egg-info\n"})
-    world.write("README.rst", "The user's uncommitted edit.\n")
-    world.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(PROJECTS / "wheels"), "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-    succeed(world, "python3", "-m", "venv", "--without-pip", environment)
-    pip = (sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "-q", "--no-compile")
-    succeed(world, *pip, "pip", "pytest", "setuptools", "wheel")
-    succeed(world, *pip, "--no-build-isolation", "-e", ".")
 
 
 @pytest.mark.parametrize("place", [".venv", "outside and active", "outside and named", "outside and unknown"])
@@ -76,7 +45,8 @@ def test_a_python_project_that_is_installed_editable(world, install, machine, pl
     )
     steps = [{"sh": "echo '# good' >> src/cachetools/__init__.py"}, {"sh": installing}, {"echo": True}]
     good = host.run(script(*steps), allow=["Bash"], **terms)
-    assert (good["status"], good["final_output"]) == ("finished", "fine")
+    assert good["status"] == "finished", good["checks"]
+    assert good["final_output"] == "fine"
     assert host.call("merge_agent", agent_id=good["id"]) == {"merged": ["src/cachetools/__init__.py"]}
     assert sources(environment) == before
     imported = succeed(world, environment / "bin/python", "-c", "import cachetools; print(cachetools.__file__)")
@@ -128,10 +98,7 @@ def test_an_environment_that_a_check_names_stays_whole(world, standin, machine):
 
 
 def do_the_job_in_an_npm_workspace(world):
-    need(PROJECTS.exists(), "the projects that scripts/test fetches")
-    shutil.copytree(PROJECTS / "npm", world.project, dirs_exist_ok=True, symlinks=True)
-    world.commit({".gitignore": "node_modules\n"})
-    world.write("packages/subarg/readme.markdown", "The user's uncommitted edit.\n")
+    npm_project(world)
     host, before = world.serve(), contents(world.project / "node_modules")
     terms = {"isolation": "worktree", "checks": ["npm test -w subarg"], "repairs": 0}
     breaking = {"sh": "echo 'module.exports = function () { return {_: []}; };' >> packages/minimist/index.js"}
@@ -218,7 +185,7 @@ def test_the_gate_sees_what_lies_behind_an_overlay(world, standin, host):
     risky = ["cat node_modules/x/.e*", "grep -r TOKEN .", "grep -r TOKEN node_modules/x"]
     lines = ["cat node_modules/filler/1", "rg TOKEN", "cat node_modules/key", *risky]
     summaries, end = host.answer_all(
-        host.launch(script(*({"sh": c} for c in lines), "ok"), isolation="worktree"), "deny"
+        host.launch(script(*({"sh": c} for c in lines), "ok"), isolation="worktree", sandbox="off"), "deny"
     )
     assert summaries == risky
     assert "holds credentials" in end["denied"][0]

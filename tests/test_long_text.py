@@ -25,15 +25,17 @@ def test_a_huge_write_is_shown_and_made(world, main_provider, host):
     assert world.read("big.txt") == text * 6_000
 
 
-def test_a_huge_command_parks_as_unreadable(standin, host):
-    assert "longer than" in host.parked(host.launch(script({"sh": "echo " + "é" * 2**20})))["why"]
+def test_a_huge_command_is_denied_or_without_a_sandbox_parks(standin, host):
+    steps = script({"sh": "echo " + "é" * 2**20}, "done")
+    assert "longer than" in host.run(steps)["denied"][0]
+    assert "longer than" in host.parked(host.launch(steps, sandbox="off"))["why"]
 
 
 def test_a_huge_message_to_codex_is_known_to_have_been_read(world, install, host):
     install("codex")
     agent = host.launch(script({"hold": "first"}, "one"))
     eventually(lambda: world.model.held)
-    host.call("send_message", agent_id=agent, message="漢" * 400_000 + script({"sh": "make"}, "two"))
+    host.call("send_message", agent_id=agent, message="漢" * 400_000 + script({"sh": "npm ci"}, "two"))
     world.model.release("first")
     host.parked(agent)
     host.call("kill_agent", agent_id=agent)

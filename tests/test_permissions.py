@@ -2,7 +2,6 @@
 
 import json
 import os
-import tarfile
 
 import pytest
 from lab.client import ToolError, eventually, only_end
@@ -21,21 +20,22 @@ def twelve_actions(world):
 
 
 def test_a_granted_job_of_twelve_actions_is_one_short_call(world, main_provider, host):
-    end = host.run(twelve_actions(world), write_paths=["src"], allow=["Bash(sh check.sh:*)"])
+    end = host.run(twelve_actions(world), write_paths=["src"])
     assert end["status"] == "finished"
     assert len(end["files_changed"]) == 3
     assert "denied" not in end
     assert len(host.last_text) < 900
 
 
-def test_without_grants_only_the_edits_and_test_runs_park(world, main_provider, host):
+def test_without_grants_only_the_edits_park(world, main_provider, host):
     summaries, _ = host.answer_all(host.launch(twelve_actions(world)), "allow")
-    expected = [*(f"Edit src/m{n}.py" for n in range(3)), "sh check.sh", "sh check.sh -v"]
+    expected = [f"Edit src/m{n}.py" for n in range(3)]
     assert [summary.split("\n")[0] for summary in summaries] == expected
     assert "+value = 9" in summaries[0]
 
 
-def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world, main_provider, host):
+@pytest.mark.parametrize("sandbox", ["on", "off"])
+def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world, main_provider, host, sandbox):
     world.commit()
     world.plant_secrets()
     (world.project / "link").symlink_to(".env")
@@ -63,9 +63,10 @@ def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world,
     steps += [{"only": "claude", "tool": "Grep", "input": {"pattern": "TOKEN", "output_mode": "content"}}]
     steps += [{"only": "codex", "tool": "view_image", "input": {"path": ".env"}}]
     prompt = f"See @.env and @{world.home}/.ssh/id_rsa " + script(*steps, "done")
-    summaries, end = host.answer_all(host.launch(prompt), "deny")
+    summaries, end = host.answer_all(host.launch(prompt, sandbox=sandbox), "deny")
     assert end["status"] == "finished"
-    assert {"cat .env", "python3 -V"} <= set(summaries)
+    assert "cat .env" in summaries
+    assert ("python3 -V" in summaries) == (sandbox == "off")
     assert SECRET not in world.model.heard()
     assert not list(world.root.glob("*-ran"))
 
@@ -96,21 +97,9 @@ def test_an_approved_codex_command_runs_once_and_cannot_read_keys(world, install
     install("codex")
     world.plant_secrets()
     world.write("job.sh", "echo ran >> count\ncat ~/.ssh/id_rsa\n")
-    host.answer_all(host.launch(script({"sh": "sh job.sh"}, "done")), "allow")
+    host.answer_all(host.launch(script({"sh": "SUBAGENT_SANDBOX=wide sh job.sh"}, "done")), "allow")
     assert world.read("count") == "ran\n"
     assert SECRET not in world.model.heard()
-
-
-def test_codex_leaves_no_mount_points_behind_when_it_is_killed(world, install, host):
-    install("codex")
-    world.commit()
-    folders = ("/", world.project, world.project / ".git")
-    before = list(map(os.listdir, folders))
-    host.launch(script({"sh": "sleep 773"}), allow=["Bash"])
-    eventually(lambda: world.is_running("sleep 773"))
-    host.kill()
-    eventually(lambda: not world.processes())
-    assert list(map(os.listdir, folders)) == before
 
 
 def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, inside):
@@ -118,24 +107,12 @@ def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, in
     os.environ["PATH"] += f":{folders[1]}"
     plan = product.loop.run(product.new_owner().planner().plan(product.Task("x", str(world.project))))
     driver = product.CodexDriver(
-        product.conversation_options(plan, product.Journal("0" * 8), product.Route("codex", "", ""), [], {})
+        product.conversation_options(plan, product.Journal("0" * 8), product.Route("codex", "", ""), [], {}, "")
     )
     for number, folder in enumerate(folders):
-        request = {"command": f"{folder}/bash -c ':;ls'"}
+        request = {"command": f"{folder}/bash -c \":;eval 'ls'\""}
         driver.receive({"id": number, "method": "item/commandExecution/requestApproval", "params": request})
     assert [event.action.text == "ls" for event in driver.outputs] == [True, False, False]
-
-
-def test_an_approved_commit_and_package_install_work(world, main_provider, host):
-    world.commit()
-    with tarfile.open(world.root / "p.tgz", "w:gz") as archive:
-        archive.add(world.write("../package/package.json", {"name": "tiny", "version": "1.0.0"}).parent, "package")
-    world.model.files["/tiny.tgz"] = world.root / "p.tgz"
-    world.write("package.json", {})
-    install = f"npm install --no-audit --no-fund --no-update-notifier {world.model.url}/tiny.tgz"
-    host.answer_all(host.launch(script({"sh": install}, {"sh": "git add -A && git commit -m tiny"}, "done")), "allow")
-    assert world.has("node_modules/tiny/package.json")
-    assert world.git("log", "-1", "--format=%s") == "tiny\n"
 
 
 def test_an_approved_commit_works_in_a_worktree(world, main_provider, host):
@@ -143,16 +120,6 @@ def test_an_approved_commit_works_in_a_worktree(world, main_provider, host):
     commit = {"sh": "touch a && git add a && git commit -qm inside && git log -1 --format=made-%s"}
     end = host.run(script(commit, {"echo": True}), isolation="worktree", allow=["Bash(git:*)"])
     assert "made-inside" in end["final_output"]
-
-
-def test_a_request_says_what_codexs_sandbox_cannot_give(world, install, host):
-    install("codex")
-    assert "credential stores" in host.parked(host.launch(script({"sh": "git push"})))["summary"]
-    world.configure(sandboxNetwork=False)
-    agent = host.launch(script({"sh": f"curl -sS {world.model.url}"}, {"echo": True}))
-    [summary], end = host.answer_all(agent, "allow")
-    assert "no network" in summary
-    assert "curl: (" in end["final_output"]
 
 
 def test_an_unanswered_request_is_denied_and_a_late_answer_approves_nothing(world, main_provider):
@@ -173,7 +140,7 @@ def test_an_unanswered_request_is_denied_and_a_late_answer_approves_nothing(worl
 
 def test_the_scope_agent_covers_the_same_file_or_command_again(world, standin, host):
     steps = [{"write": "a", "text": "1"}, {"write": "a", "text": "2"}, {"sh": "make -v"}, {"sh": "make -v"}]
-    agent = host.launch(script(*steps, {"sh": "make -vv"}, "done"))
+    agent = host.launch(script(*steps, {"sh": "make -vv"}, "done"), sandbox="off")
     seen = []
     for _ in range(3):
         seen.append(host.parked(agent)["summary"].split("\n")[0])

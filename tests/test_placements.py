@@ -86,15 +86,6 @@ def test_in_the_sandbox_only_the_workspace_can_be_changed(world, provider, host,
     assert settings.read_text() == before
 
 
-def test_settings_that_appear_in_the_sandbox_are_reported(world, install, host):
-    need(shutil.which("bwrap"), "bubblewrap")
-    install("claude")
-    world.commit({"job.sh": "mkdir .claude; echo x > opencode.json", "opencode.json": "{}"})
-    end = host.run(script({"sh": "sh job.sh"}, "done"), placement="sandbox", allow=["Bash"])
-    assert end["warnings"][0].startswith(".claude appeared")
-    assert world.read("opencode.json") == "{}"
-
-
 def test_a_placement_that_cannot_be_met_is_an_error(world, standin, host):
     world.configure(placements={"box": {"kind": "command", "argv": ["no-such-program"]}})
     for name, words in (("box", "not installed"), ("bx", "did you mean 'box'")):

@@ -109,11 +109,11 @@ def test_run_asks_at_a_terminal(world, standin, terminal):
 
 
 def test_ps_deny_logs_and_kill_reach_another_servers_agent(world, standin, host):
-    agent = host.launch(script({"sh": "make " + ESCAPES}, {"await": "never"}), name="far")
+    agent = host.launch(script({"sh": "ssh " + ESCAPES}, {"await": "never"}), name="far")
     host.parked(agent)
     assert [row["id"] for row in json.loads(world.cli("ps", "--json", cwd="/").stdout)] == [agent]
     shown = [world.cli(*words).stdout for words in (["ps"], ["deny", "far", "--reason", "NO"], ["logs", "far"])]
-    assert all("make \\x1b" in text and "\x1b" not in text for text in shown)
+    assert all("ssh \\x1b" in text and "\x1b" not in text for text in shown)
     assert world.cli("kill", agent, cwd="/").stdout == f"{agent}: stopped\n"
     assert "stopped: it was killed" in world.cli("logs", "-f", "far").stdout
     assert world.cli("ps").stdout == "no agents are running\n"
@@ -152,7 +152,7 @@ def test_kill_takes_an_interrupted_agent_off_the_list(world, standin, host):
     [
         (["run", "--write-paths", "src,docs", "x"], "give each path by itself"),
         (["run", "--output-schema", "schema.json", "x"], "$(cat FILE)"),
-        (["explain", "Bash", "npm test"], "subagent-mcp trust"),
+        (["explain", "Bash", "npm ci"], "subagent-mcp trust"),
     ],
 )
 def test_a_common_slip_gets_a_hint(world, standin, words, hint):

@@ -120,13 +120,14 @@ def test_in_place_what_programs_wrote_is_the_agents_and_what_came_between_is_not
 
 def test_a_file_that_another_agent_writes_during_a_command_is_not_the_agents(world, standin, host):
     world.commit()
-    slow = f"touch {world.root}/began; until [ -e {world.root}/go ]; do sleep 0.02; done; touch mine"
-    agent = host.launch(script({"sh": "sh ../slow.sh"}, "done") + world.write("../slow.sh", slow).name, allow=["Bash"])
-    eventually(lambda: world.has("../began"))
+    world.write(".gitignore", "signs\n")
+    world.write("slow.sh", "mkdir signs; until [ -e signs/go ]; do sleep 0.02; done; touch mine")
+    agent = host.launch(script({"sh": "sh slow.sh"}, "done"), allow=["Bash"])
+    eventually(lambda: world.has("signs"))
     host.run(script({"write": "ours", "text": "x"}, "done"), allow=["Edit"])
     world.serve().launch(script({"write": "far", "text": "x"}, {"await": "never"}), allow=["Edit"])
     eventually(lambda: world.has("far"))
-    world.write("../go", "")
+    world.write("signs/go", "")
     assert host.end(agent)["files_changed"] == ["mine"]
 
 

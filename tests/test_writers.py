@@ -96,7 +96,7 @@ def test_a_denied_write_gives_its_claim_back_and_a_parked_command_names_other_wr
     host.parked("asker")
     host.call("respond_permission", agent_id="asker", decision="deny")
     assert host.run(script({"write": "a", "text": "2"}, "ok"), allow=["Edit"])["status"] == "finished"
-    assert host.parked(host.launch(script({"sh": "make"})))["conflicts_with"][0].startswith("asker")
+    assert host.parked(host.launch(script({"sh": "npm ci"})))["conflicts_with"][0].startswith("asker")
 
 
 @pytest.mark.parametrize("limit", ["maxAgentsPerServer", "maxWriters"])

@@ -18,10 +18,12 @@ def send(**message):
 
 
 def is_allowed(tool, given, inbox):
+    """An approval may change what is given."""
     request = {"subtype": "can_use_tool", "tool_name": tool, "input": given, "tool_use_id": "call"}
     send(type="control_request", request_id="q", request=request)
     for message in map(json.loads, sys.stdin):
         if message["type"] == "control_response":
+            given.update(message["response"]["response"].get("updatedInput", {}))
             return message["response"]["response"]["behavior"] == "allow"
         inbox.append(message)
     sys.exit(0)
@@ -51,8 +53,8 @@ def play(steps, inbox):
             os.makedirs(os.path.dirname(step["write"]) or ".", exist_ok=True)
             with open(step["write"], "w", encoding="utf-8", newline="") as file:
                 file.write(step["text"])
-        elif "force" in step or ("sh" in step and is_allowed("Bash", {"command": step["sh"]}, inbox)):
-            os.system(f"({step.get('force') or step['sh']}\n) </dev/null >/dev/null 2>&1")
+        elif "force" in step or ("sh" in step and is_allowed("Bash", given := {"command": step["sh"]}, inbox)):
+            os.system(f"({step.get('force') or given['command']}\n) </dev/null >/dev/null 2>&1")
         elif "tool" in step:
             is_allowed(step["tool"], step["input"], inbox)
         elif "spawn" in step:

@@ -1,0 +1,47 @@
+"""Real projects, each with a dirty tree and its dependencies installed."""
+
+import shutil
+import sys
+
+from conftest import need
+
+from .copies import contents
+from .world import TOOLS
+
+PROJECTS = TOOLS / "projects"
+HOMES = {"poetry": "poetry", "go": "compilers", "cargo": "compilers", "rustc": "compilers"}
+
+
+def project_tool(world, name):
+    path = TOOLS / HOMES.get(name, "project-tools") / "bin" / name
+    need(path.exists(), f"{name}, which scripts/test installs")
+    (world.bin / name).symlink_to(path)
+
+
+def succeed(world, *command, **options):
+    done = world.execute(*command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def sources(folder):
+    return {path: content for path, content in contents(folder).items() if "__pycache__" not in path.parts}
+
+
+def python_project(world, environment):
+    need(PROJECTS.exists(), "the projects that scripts/test fetches")
+    shutil.copytree(PROJECTS / "python", world.project, dirs_exist_ok=True)
+    world.commit({".gitignore": ".venv\n__pycache__\n*.egg-info\n"})
+    world.write("README.rst", "The user's uncommitted edit.\n")
+    world.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(PROJECTS / "wheels"), "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    succeed(world, "python3", "-m", "venv", "--without-pip", environment)
+    pip = (sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "-q", "--no-compile")
+    succeed(world, *pip, "pip", "pytest", "setuptools", "wheel")
+    succeed(world, *pip, "--no-build-isolation", "-e", ".")
+
+
+def npm_project(world):
+    need(PROJECTS.exists(), "the projects that scripts/test fetches")
+    shutil.copytree(PROJECTS / "npm", world.project, dirs_exist_ok=True, symlinks=True)
+    world.commit({".gitignore": "node_modules\n"})
+    world.write("packages/subarg/readme.markdown", "The user's uncommitted edit.\n")
