@@ -7709,6 +7709,7 @@ OUTPUT_FOLDERS = word_list("target build _build dist out coverage htmlcov .next 
 OTHER_OUTPUT = r"\..*cache|.*\.egg-info|\.[nt]ox|obj|te?mp|logs?|DerivedData|cmake-build-.*"
 # Beside git's and the agents' settings: what a program outside the sandbox would later run or obey.
 OBEYED = word_list(".husky .githooks .vscode .idea .cursor .agents .pre-commit-config.yaml")
+SYSTEM_SECRETS = ("/etc/gshadow", "/etc/ssl/private")
 GIT_SETTINGS = word_list(f"""
     hooks config config.worktree commondir info/attributes objects/info
     {NAME}/config {NAME}/commondir {NAME}/known {NAME}/uncommitted {NAME}/start
@@ -7902,9 +7903,13 @@ class Layout:
             self.limit(real, View(Access.READ))
 
     def mirror(self, source: str, target: str) -> None:
-        """Show at the target all that is at the source."""
+        """Show at the target all that is at the source. Each mount takes time, so a link does it where one can be."""
         inner = {path: view for path, view in self.views.items() if is_within(path, source)}
         self.views = {path: view for path, view in self.views.items() if not is_within(path, target)}
+        self.links = {path: text for path, text in self.links.items() if not is_within(path, target)}
+        if self.view_at(target).access is Access.HIDDEN and not is_within(source, target):
+            self.links[target] = source
+            return
         for path, view in ({source: self.view_at(source)} | inner).items():
             self.views[target + path[len(source) :]] = View(view.access, view.source or path)
 
@@ -7985,7 +7990,7 @@ _drop_from_path() {{
 }}
 
 _hide_secrets_but() {{
-  local _name _names='{names}' _values='{values}' _login='{login}'
+  local LC_ALL=C _name _names='{names}' _values='{values}' _login='{login}'
   shopt -s nocasematch
   for _name in $(compgen -e); do
     if [[ " $* " == *" $_name "* ]]; then continue
@@ -8385,7 +8390,7 @@ class LayoutMaker:
             layout.hide(folder)
         granted = [rule for rule in (*policy.grants, *policy.rules.allow) if rule.tool == "Read" and rule.detail]
         places = [place for rule in granted for place in rule.places(policy.cwd, self._root)]
-        for path in (*self._tools, *policy.rules.folders, *places, *bounds.opens):
+        for path in filter(os.path.exists, (*self._tools, *policy.rules.folders, *places, *bounds.opens)):
             if not path.startswith(("/dev/", "/proc/")) and not policy.is_store(path) and path != SCRATCH:
                 layout.show(path)
 
@@ -8499,8 +8504,8 @@ class LayoutMaker:
     def _freeze_settings(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
         policy = self._policy
         settings = [os.path.join(self._root, name) for name in PROJECT_SETTINGS]
-        for path in self.absent_placeholders() if layout.view_at(self._root).access is Access.WRITE and LINUX else ():
-            if path in settings:
+        if LINUX and not policy.origin and layout.view_at(self._root).access is Access.WRITE:
+            for path in set(settings).intersection(self.absent_placeholders()):  # the host would load them at once
                 os.mkdir(path)
         for checkout in found.repositories:
             folders = git_folders(checkout)
@@ -8534,10 +8539,11 @@ class LayoutMaker:
 
     async def _hide_secrets(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
         policy = self._policy
-        for path in (*policy.own_files, *policy.stores, "/etc/gshadow", "/etc/ssl/private"):
-            if layout.view_at(path).access >= Access.READ and not is_within(self._root, path):
+        for path in (*policy.own_files, *policy.stores, *SYSTEM_SECRETS, *matching_files("/etc/ssh", ["*_key"])):
+            is_beyond_the_user = path.startswith("/etc/") and not os.access(path, os.X_OK if os.path.isdir(path) else os.R_OK)
+            if layout.view_at(path).access >= Access.READ and not (is_beyond_the_user or is_within(self._root, path)):
                 layout.hide(path)
-        for path in (*listening_sockets(), *matching_files("/etc/ssh", ["*_key"])):
+        for path in listening_sockets():
             layout.hide(path, Access.CLOSED)
         closing = [rule for rule in (*policy.rules.deny, *policy.rules.ask) if rule.tool == "Read" and rule.detail]
         places = [place for rule in closing for place in rule.places(policy.cwd, self._root)]
