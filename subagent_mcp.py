@@ -694,6 +694,15 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder if folder.endswith(os.sep) else folder + os.sep)
 
 
+def is_within_any(path: str, folders: tuple[str, ...]) -> bool:
+    return (fold(path) + os.sep).startswith(_as_prefixes(folders))
+
+
+@lru_cache(maxsize=16)
+def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(fold(folder).rstrip(os.sep) + os.sep for folder in folders)
+
+
 def resolve(folder: str, path: str) -> str:
     """The real path of `path` as seen from `folder`, which is real already and so need not be looked at again."""
     steps = path.removeprefix(folder + "/").split("/")
@@ -5322,7 +5331,7 @@ class Policy(NamedTuple):
         if is_within(path, self.root) and self.root != self.home:
             return False
         elsewhere = re.search(r"(?i)[/\\]\.(ssh|aws|gnupg)([/\\]|$)", path)
-        return bool(elsewhere) or any(is_within(path, store) for store in self.stores)
+        return bool(elsewhere) or is_within_any(path, self.stores)
 
     def is_protected(self, path: str) -> bool:
         is_inside = is_within(path, self.root) and self.root != self.home
@@ -7709,7 +7718,7 @@ OUTPUT_FOLDERS = word_list("target build _build dist out coverage htmlcov .next 
 OTHER_OUTPUT = r"\..*cache|.*\.egg-info|\.[nt]ox|obj|te?mp|logs?|DerivedData|cmake-build-.*"
 # Beside git's and the agents' settings: what a program outside the sandbox would later run or obey.
 OBEYED = word_list(".husky .githooks .vscode .idea .cursor .agents .pre-commit-config.yaml")
-SYSTEM_SECRETS = ("/etc/gshadow", "/etc/ssl/private")
+SYSTEM_SECRETS = ("/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/ssl/private")
 GIT_SETTINGS = word_list(f"""
     hooks config config.worktree commondir info/attributes objects/info
     {NAME}/config {NAME}/commondir {NAME}/known {NAME}/uncommitted {NAME}/start
@@ -7924,28 +7933,27 @@ class Layout:
         return current or "/"
 
 
-def bubblewrap_arguments(layout: Layout, cwd: str) -> tuple[list[str], list[str]]:
-    """Also returns the files to close. Sockets come and go, so our shell adds those that exist at the last moment."""
-    # With a user namespace of its own, no command can look into another through /proc.
-    words, to_close = ["--unshare-user", "--cap-drop", "ALL", "--chdir", cwd], []
+def bubblewrap_arguments(layout: Layout, proc: str) -> list[str]:
+    """`proc` is the folder to show as /proc."""
+    words = []
     to_seal = [] if "/" in layout.views else ["/"]
     for path, (access, source) in sorted(layout.views.items()):
-        if path in ("/dev", "/proc"):
-            words += ["--" + path[1:], path]
+        if path == "/dev":
+            words += ["--dev", path]
+        elif path == "/proc":
+            words += ["--bind", proc, path]
         elif access >= Access.READ:
             how = "--dev-bind" if path.startswith("/dev/") else "--bind" if access is Access.WRITE else "--ro-bind"
             words += [how + "-try", source or path, path]
         elif os.path.isdir(source or path):
             words += ["--perms", "0" if access is Access.CLOSED else "0755", "--tmpfs", path]
             to_seal.append(path)
-        elif source:
-            words += ["--ro-bind", source if access is Access.HIDDEN else os.devnull, path]
-        else:
-            to_close.append(path)
+        elif source or os.path.exists(path):
+            words += ["--ro-bind", source if source and access is Access.HIDDEN else os.devnull, path]
     for link, target in layout.links.items():
         if layout.view_at(link).access is Access.HIDDEN:
             words += ["--symlink", target, link]
-    return words + [word for path in to_seal for word in ("--remount-ro", path)], to_close
+    return words + [word for path in to_seal for word in ("--remount-ro", path)]
 
 
 SEATBELT_START = """(version 1) (allow default) (deny file-read* file-write* network* appleevent-send lsopen signal)
@@ -7970,7 +7978,8 @@ def seatbelt_arguments(layout: Layout, *, has_network: bool) -> list[str]:
 # A CLI stays outside, and starts its commands through our shell. For each command that the gate has passed there is a
 # *pass*: a script that runs that very line, once, within its bounds. No command can see the passes.
 #
-# On Linux a run's commands all enter one *holder*, an idle bubblewrap, to share its loopback and its process ids.
+# On Linux a run's commands all enter one *holder*, an idle bubblewrap, to share its loopback and its process ids. Each
+# then enters a *room*, another that has made the mounts of its layout. That takes 25 ms, so rooms are used again.
 
 SHELL = r"""#!{bash} -p
 _given=$* _folder=${{0%/*}}
@@ -7997,7 +8006,9 @@ _hide_secrets_but() {{
     elif [[ $_name =~ $_names ]]; then unset "$_name"
     elif [[ ${{!_name}} =~ $_values ]]; then export "$_name="
     fi
-    while [[ ${{!_name}} =~ $_login ]]; do export "$_name=${{!_name/"${{BASH_REMATCH[0]}}"/://}}"; done
+    while [[ ${{!_name}} == *@* && ${{!_name}} =~ $_login ]]; do
+      export "$_name=${{!_name/"${{BASH_REMATCH[0]}}"/://}}"
+    done
   done
 }}
 
@@ -8008,17 +8019,6 @@ _run() {{
   exec 9> >(exec >&- 2>&-; set -m; {{ read -r _ || kill -KILL -- -$_job; }} <&0 &)
   wait $_job 2>/dev/null; _status=$?
   echo >&9
-  return $_status
-}}
-
-# A socket can vanish between our look and its mount. Bubblewrap then ends before the command has started.
-_bubblewrap() {{
-  for _try in 1 2 3; do
-    _closing=()
-    for _file in "${{_to_close[@]}}"; do [[ -e $_file ]] && _closing+=(--ro-bind /dev/null "$_file"); done
-    _run "${{_start[@]}}" --json-status-fd 8 "${{_closing[@]}}" -- "$@" 8>"$_pass.used"
-    [[ $_status == 1 && $(<"$_pass.used") != *exit-code* ]] || break
-  done
   return $_status
 }}
 
@@ -8033,9 +8033,12 @@ HOW_TO_ASK = (
 SANDBOX_NOTE = f"Your commands run in a sandbox. Only if that stops one that your task needs, {HOW_TO_ASK}."
 # The holder's shell outlives it, even if we are killed, and removes the empty folders that served as mount points.
 HOLDER = """trap '' TERM
-"$0" --unshare-user --unshare-net --unshare-pid --unshare-ipc --dev-bind / / --proc /proc --die-with-parent \\
-  --info-fd 3 -- sh -c 'echo ready; exec cat' 3>&1
+"$0" --unshare-user --uid 0 --gid 0 --unshare-net --unshare-pid --unshare-ipc --dev-bind / / --proc "$1" \\
+  --die-with-parent --info-fd 3 -- sh -c 'echo ready; exec cat' 3>&1
+shift
 for folder; do rmdir "$folder" 2>/dev/null; done"""
+ROOM = """exec "$@" --info-fd 3 -- /bin/sh -c 'echo ready; read _' 3>&1"""
+MAX_ROOMS = 3
 TOOL_OUTPUT = {  # these would otherwise be written at the top of the workspace
     "RUFF_CACHE_DIR": "/tmp/.ruff_cache",
     "MYPY_CACHE_DIR": "/tmp/.mypy_cache",
@@ -8051,20 +8054,22 @@ APPARMOR_CURE = (
 class SandboxPrograms(NamedTuple):
     confiner: str  # bubblewrap, or on macOS sandbox-exec
     nsenter: str
+    setpriv: str
 
 
 def sandbox_programs() -> SandboxPrograms:
     folders = program_folders()
     confiner = find_program("bwrap" if LINUX else "sandbox-exec", folders) or find_program("bwrap", bundled_folders())
-    return SandboxPrograms(confiner or "", find_program("nsenter", folders) or "")
+    nsenter, setpriv = (find_program(name, folders) for name in ("nsenter", "setpriv"))
+    return SandboxPrograms(confiner or "", nsenter or "", setpriv or "")
 
 
 def missing_programs() -> str:
     """With the cure."""
     if WINDOWS:
         return "Windows has no sandbox; use WSL"
-    confiner, nsenter = sandbox_programs()
-    if confiner and (nsenter or not LINUX) and find_program("bash", program_folders()):
+    programs = sandbox_programs()
+    if (all(programs) if LINUX else programs.confiner) and find_program("bash", program_folders()):
         return ""
     return "a program is missing; install bubblewrap, bash and util-linux"
 
@@ -8098,6 +8103,10 @@ class Shell:
         self._passes[action_id] = os.path.join(self._folder, f"{10**9 - len(sign):010}-{random_hex(4)}.sh")
         write_file(self._passes[action_id], to_bytes("\n".join([*steps, ""])))
 
+    @property
+    def has_passes(self) -> bool:
+        return bool(self._passes)
+
     def withdraw(self, action_id: str) -> None:
         if path := self._passes.pop(action_id, ""):
             remove_file(path)
@@ -8108,26 +8117,26 @@ class Shell:
             remove_folder(self._folder)
 
 
-class Holder:
-    def __init__(self, bubblewrap: str, namespace: Sequence[int], placeholders: Sequence[str]) -> None:
+class IdleBubblewrap:
+    """It keeps its namespaces alive until its stdin closes."""
+
+    def __init__(self, argv: Sequence[str], **options: Any) -> None:
         self._output = bytearray()
         self._errors = Tail(400)
         self._pid: Future[str] = Future()
-        path = {"PATH": plain_environment()["PATH"]}
-        program = Program(["/bin/sh", "-c", HOLDER, bubblewrap, *placeholders], "/", path, namespace=namespace)
+        program = Program(argv, "/", {"PATH": plain_environment()["PATH"]}, **options)
         self.child = Child(program, self._on_output, self._errors.feed)
-        self.child.exited.then(lambda: self._pid.fail(Error(one_line(str(self._errors), 300) or "its holder ended")))
+        self.child.exited.then(lambda: self._pid.fail(Error(one_line(str(self._errors), 300) or "bubblewrap ended")))
 
     def _on_output(self, data: bytes) -> None:
         self._output += data
         if b"ready" in self._output and (found := re.search(rb'"child-pid": (\d+)\D', self._output)):
             self._pid.resolve(found[1].decode())
 
-    async def entry(self, *, has_network: bool) -> list[str]:
-        """The arguments with which nsenter goes in."""
+    async def pid(self) -> str:
         if not await ends_within(HANDSHAKE_TIMEOUT_S, self._pid):
-            raise Error("its holder did not start")
-        return ["-t", self._pid.result(), "--preserve-credentials", "-U", "-m", "-p", "-i", *["-n"] * (not has_network)]
+            raise Error("bubblewrap did not start")
+        return self._pid.result()
 
     async def close(self) -> None:
         self.child.stdin.close()
@@ -8136,6 +8145,73 @@ class Holder:
         finally:
             self.child.stop()
             await self.child.exited
+
+
+class Room(NamedTuple):
+    arguments: Sequence[str]
+    bubblewrap: IdleBubblewrap
+    pid: str
+    mounts: bytes  # as they were at first. One goes, or moves, if its file is replaced or renamed outside
+
+    @staticmethod
+    def mounts_of(pid: str) -> bytes:
+        with suppress(OSError):
+            return read_bytes(f"/proc/{pid}/mountinfo")
+        return b""
+
+
+class Holder(IdleBubblewrap):
+    """Whoever enters it is root there, and so can go on into a room. No command can see a room's own process."""
+
+    def __init__(self, maker: LayoutMaker, namespace: Sequence[int], folder: str) -> None:
+        self._programs = maker.programs
+        self._proc = make_folder(os.path.join(folder, "sandbox", "proc"))
+        self._rooms: list[Room] = []  # the last used is last
+        self._started: list[IdleBubblewrap] = []
+        words = [self._programs.confiner, self._proc, *maker.absent_placeholders()]
+        super().__init__(["/bin/sh", "-c", HOLDER, *words], namespace=namespace)
+
+    async def way_in(self, layout: Layout, cwd: str, *, has_network: bool) -> list[str]:
+        """The words that run a program there, with no privilege."""
+        nsenter = [self._programs.nsenter, "--preserve-credentials", "-U", "-t"]
+        into_holder = [*nsenter, await self.pid()]
+        room = await self._room(layout, [*into_holder, "-m"])
+        words = [*into_holder, "-p", "-i", *([] if has_network else ["-n"]), *nsenter, room.pid, "-m"]
+        words += [os.path.realpath(self._programs.setpriv), "--no-new-privs"]
+        if os.getuid() == 0:
+            words += ["--bounding-set=-all", "--inh-caps=-all"]
+        return [*words, "/bin/sh", "-c", 'cd "$0" && exec "$@"', cwd]
+
+    async def _room(self, layout: Layout, entry: Sequence[str]) -> Room:
+        arguments = bubblewrap_arguments(layout, self._proc)
+        for room in self._rooms:
+            if room.arguments == arguments and room.mounts == Room.mounts_of(room.pid):
+                self._rooms.remove(room)
+                break
+        else:
+            try:
+                room = await self._new_room(arguments, entry)
+            except Error:  # a socket can vanish between our look and its mount
+                room = await self._new_room(bubblewrap_arguments(layout, self._proc), entry)
+        self._rooms.append(room)
+        return room
+
+    async def _new_room(self, arguments: Sequence[str], entry: Sequence[str]) -> Room:
+        # With a user namespace of its own, no command can look into another room through /proc.
+        user = ["--unshare-user", "--uid", str(os.getuid()), "--gid", str(os.getgid()), "--cap-drop", "ALL"]
+        words = [*entry, self._programs.confiner, *user, *arguments]
+        bubblewrap = IdleBubblewrap(["/bin/sh", "-c", ROOM, "room", *words], is_simple=True)
+        self._started = [each for each in self._started if not each.child.exited.done] + [bubblewrap]
+        pid = await bubblewrap.pid()
+        return Room(arguments, bubblewrap, pid, Room.mounts_of(pid))
+
+    def retire_rooms(self) -> None:
+        """Only while no pass is out, since a pass names its room by a process id."""
+        while len(self._rooms) > MAX_ROOMS:
+            self._rooms.pop(0).bubblewrap.child.stdin.close()
+
+    async def close(self) -> None:
+        await together(super().close(), *(each.close() for each in self._started))
 
 
 class Scratch:
@@ -8197,7 +8273,9 @@ class Sandbox:
             return
         maker = await self._layout_maker()
         if LINUX and (not self._holder or self._holder.child.exited.done):  # a command may have killed it
-            self._holder = Holder(maker.programs.confiner, self._namespace, maker.absent_placeholders())
+            if self._holder:
+                Fiber(self._holder.close())
+            self._holder = Holder(maker, self._namespace, self._folder)
         setup = await self._confined(action_id, action.cwd, bounds, held, self._holder)
         hint = f"[This ran {describe_bounds(bounds, self.policy)}. If that is why it failed, {HOW_TO_ASK}.]"
         self.shell.issue(action_id, action.text, setup, hint if bounds.runs_programs else "")
@@ -8205,6 +8283,8 @@ class Sandbox:
     def finish(self, action_id: str) -> None:
         with suppress(OSError):
             self.shell.withdraw(action_id)
+            if self._holder and not self.shell.has_passes:
+                self._holder.retire_rooms()
             if self._maker and self._maker.done:
                 self._maker.result().note_end(action_id)
 
@@ -8215,7 +8295,7 @@ class Sandbox:
             yield shell_command(line, program_folders())
             return
         maker, action_id = await self._layout_maker(), random_hex(8)
-        holder = Holder(maker.programs.confiner, self._namespace, maker.absent_placeholders()) if LINUX else None
+        holder = Holder(maker, self._namespace, self._folder) if LINUX else None
         try:
             self.shell.issue(action_id, line, await self._confined(action_id, self.policy.cwd, bounds, (), holder))
             yield [self.shell.path, "-c", line]
@@ -8281,10 +8361,7 @@ class Sandbox:
         if not holder:
             arguments = seatbelt_arguments(layout, has_network=bounds.has_network)
             return [*steps, shell_line(["cd", cwd]) + " || exit", shell_line(["_run", programs.confiner, *arguments])]
-        entry = await holder.entry(has_network=bounds.has_network)
-        arguments, to_close = bubblewrap_arguments(layout, cwd)
-        start = shell_line([programs.nsenter, *entry, programs.confiner, *arguments])
-        return [*steps, f"_start=({start}) _to_close=({shell_line(to_close)})", "_bubblewrap"]
+        return [*steps, shell_line(["_run", *await holder.way_in(layout, cwd, has_network=bounds.has_network)])]
 
 
 class LayoutMaker:
@@ -8540,8 +8617,7 @@ class LayoutMaker:
     async def _hide_secrets(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
         policy = self._policy
         for path in (*policy.own_files, *policy.stores, *SYSTEM_SECRETS, *matching_files("/etc/ssh", ["*_key"])):
-            is_beyond_the_user = path.startswith("/etc/") and not os.access(path, os.X_OK if os.path.isdir(path) else os.R_OK)
-            if layout.view_at(path).access >= Access.READ and not (is_beyond_the_user or is_within(self._root, path)):
+            if layout.view_at(path).access >= Access.READ and not is_within(self._root, path):
                 layout.hide(path)
         for path in listening_sockets():
             layout.hide(path, Access.CLOSED)
@@ -10429,7 +10505,7 @@ async def run_check(
         raise Failure("crashed", f"the connection ended during the check {command!r}: {last_lines(output, 300)}")
     results = {0: "passed", None: "timed_out", 126: "not_started", 127: "not_started"}
     result = results.get(outcome.status, "failed")
-    if bounds and outcome.status and re.search(r"(?m)^(bwrap|nsenter): .*\s*\Z", output):
+    if bounds and outcome.status and re.search(r"(?m)^(nsenter|setpriv): .*\s*\Z", output):
         result = "not_started"
     elif bounds and outcome.status and re.search(STOPPED_BY_A_SANDBOX, output):
         output += f"\n[This ran {describe_bounds(bounds, site.policy)}. The launch argument `sandbox` widens that.]"

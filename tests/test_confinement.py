@@ -261,6 +261,18 @@ def test_path_rules_bind_programs_and_a_rule_that_names_a_secret_opens_it(world,
     assert end["files_changed"] == ["db/free"]
 
 
+def test_a_secret_stays_masked_when_the_user_saves_it_anew(world, install, host):
+    install("claude")
+    world.commit()
+    world.plant_secrets()
+    look = {"sh": 'python3 -c \'print(open(".e" + "nv").read() or "EMPTY")\''}
+    agent = host.launch(script(look, {"hold": "saving"}, look, {"echo": True}))
+    eventually(lambda: world.model.held)
+    world.write(".env.new", world.read(".env")).rename(world.project / ".env")
+    world.model.release("saving")
+    assert host.end(agent)["final_output"] == "EMPTY"
+
+
 def test_a_secret_is_masked_when_the_user_adds_it_but_not_when_the_agent_makes_it(world, install, host):
     install("claude")
     world.commit({"make.sh": "echo OWN > app/.env", "show.sh": "cat app/.env deep/.env prod.tfvars", "app/a": ""})
