@@ -263,7 +263,7 @@ def test_launching_edits_none_of_the_users_config(world, provider, host):
 
 
 def test_the_command_line_runs_one_agent(world, provider):
-    done = world.cli("run", "--json", "--write-paths", "a", script({"sh": "touch a"}, {"sh": "make"}, "the answer"))
+    done = world.cli("run", "--json", "--write-paths", "a", script({"sh": "touch a"}, {"sh": "npm ci"}, "the answer"))
     end = json.loads(done.stdout)
     assert (done.returncode, end["final_output"], end["files_changed"]) == (0, "the answer", ["a"])
     assert "no terminal" in end["denied"][0]
@@ -272,9 +272,7 @@ def test_the_command_line_runs_one_agent(world, provider):
 
 def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, install, host):
     install("opencode")
-    agent = host.launch(script({"sh": "printenv"}, {"hold": "end"}))
-    host.parked(agent)
-    host.call("respond_permission", agent_id=agent, decision="allow")
+    host.launch(script({"sh": "printenv"}, {"hold": "end"}))
     eventually(lambda: world.model.held)
     assert "LANG=C.UTF-8" in world.model.heard()
     assert "OPENCODE_SERVER_PASSWORD" not in world.model.heard()

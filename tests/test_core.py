@@ -132,11 +132,12 @@ def test_a_refused_batch_with_deadlock_has_no_effect(standin, host):
     assert host.run(script("done"), task_category="mechanical")["model"] == "standin-haiku"
 
 
-def test_a_checks_children_end_even_if_the_keepers_die_with_the_server(world, standin, host):
-    host.launch(script("done"), checks=["trap '' TERM HUP; sleep 787 & sleep 788"])
+@pytest.mark.parametrize(("sandbox", "keepers"), [("off", 2), ("on", 3)])
+def test_a_checks_children_end_even_if_the_keepers_die_with_the_server(world, standin, host, sandbox, keepers):
+    host.launch(script("done"), checks=["trap '' TERM HUP; sleep 787 & sleep 788"], sandbox=sandbox)
     eventually(lambda: world.is_running("sleep 787") and world.is_running("sleep 788"))
     ours = [pid for pid, line in world.processes().items() if line == " ".join(world.command)]
-    assert len(ours) == 3
+    assert len(ours) == 1 + keepers
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in ours:
             os.kill(pid, number)

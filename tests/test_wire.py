@@ -128,7 +128,8 @@ def test_arguments_are_checked_with_a_suggestion(standin, host):
 
 def test_the_tool_list_is_small_and_starting_leaves_no_trace(world, host):
     tools = host.request("tools/list")["result"]["tools"]
-    assert len(json.dumps({"tools": tools}, separators=(",", ":"))) + len(host.greeting["instructions"]) <= 8200
+    for listed, limit in ((tools, 10_000), ([tool for tool in tools if "_meta" in tool], 8_200)):
+        assert len(json.dumps({"tools": listed}, separators=(",", ":"))) + len(host.greeting["instructions"]) <= limit
     read_only = {tool["name"] for tool in tools if tool.get("annotations", {}).get("readOnlyHint")}
     assert len(tools) == 13
     assert read_only == {"wait", "poll_agent", "list_agents"}

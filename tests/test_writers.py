@@ -223,11 +223,11 @@ def delegate(**arguments):
 
 @pytest.mark.parametrize(("parent", "child"), [("claude", "codex"), ("codex", "claude")])
 def test_an_agent_delegates_to_the_other_provider(world, both, host, parent, child):
-    work = script({"write": "mine.txt", "text": "x\n"}, {"sh": "make -v"}, {"call": "list_agents"}, "CHILD-SAYS")
+    work = script({"write": "mine.txt", "text": "x\n"}, {"sh": "curl -V"}, {"call": "list_agents"}, "CHILD-SAYS")
     steps = script(delegate(prompt=work, provider=child, can_delegate=True, wait_s=100), {"echo": True})
     agent = host.launch(steps, provider=parent, can_delegate=True, write_paths=["mine.txt"])
     summaries, end = host.answer_all(agent, "allow")
-    assert summaries == ["make -v"]
+    assert summaries == ["curl -V"]
     assert "CHILD-SAYS" in end["final_output"]
     assert world.has("mine.txt")
     assert "Start an agent on a task" not in world.model.heard(child)  # two levels, and no deeper

@@ -7,9 +7,11 @@ A prompt carries its own script, made by `script(...)`. Each step is a dict:
     {"tool": NAME, "input": ...}        a native tool, by its own name; for opencode, a list is several calls
     {"say": TEXT, "times": N}           answer; a write takes "times" too
     {"echo": True}                      answer with the last tool result
-    {"http": STATUS}                    fail, on every retry too
+    {"http": STATUS}                    fail, on every retry too; it takes "headers", and fields for the "error"
+    {"cut": True}                       end the stream before the answer is complete, on every retry too
     {"sleep": SECONDS}  {"hold": NAME}  delay the next step; a hold lasts until `release(NAME)`
     {"only": PROVIDER, ...}             a step that the other providers skip
+    {"if": TEXT, ...}  {"unless": TEXT, ...}    a step that depends on the words around the script
 
 The model keeps no position. It counts the tool results and answers that follow the newest script.
 """
@@ -21,6 +23,8 @@ import uuid
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from .standin import steps_in
 
 MARKER = "SCRIPT:"
 
@@ -208,7 +212,7 @@ def due_steps(history, provider):
     steps, done = [], 0
     for role, text in history:
         if role == "user" and MARKER + "[" in text:
-            steps, done = json.JSONDecoder().raw_decode(text, text.index(MARKER + "[") + len(MARKER))[0], 0
+            steps, done = steps_in(text, text.index(MARKER + "[") + len(MARKER)), 0
         elif role in ("result", "assistant"):
             done += 1
     pauses = []
@@ -220,6 +224,14 @@ def due_steps(history, provider):
         else:
             return pauses, step
     return pauses, steps[-1] if steps and "say" in steps[-1] else {"say": "ok"}
+
+
+def cut_short(first_event):
+    for choice in (*first_event.get("choices", ()), *first_event.get("candidates", ())):
+        choice.pop("finish_reason", None)
+        choice.pop("finishReason", None)
+    first_event.pop("usage", None)
+    yield first_event
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -241,11 +253,14 @@ class Handler(BaseHTTPRequestHandler):
             self.server.requests.append({"provider": api.provider, "path": self.path, "text": text, "tools": tools})
         for pause in pauses:
             self.server.pause(pause)
-        if status := self.server.failing.get(api.provider, step.get("http")):
-            error = {"type": "error", "code": status, "message": f"scripted failure {status}"}
+        step = (tools and self.server.fault(api.provider, body.get("model", ""))) or step
+        if status := step.get("http"):
+            error = {"type": "error", "code": status, "message": f"scripted failure {status}", **step.get("error", {})}
             self.reply(status, json.dumps({"type": "error", "error": error}).encode(), step.get("headers", {}))
             return
-        events = api.events(body, *self.move(api, step, history, tools))
+        events = api.events(body, *self.move(api, {"say": "Half an"} if "cut" in step else step, history, tools))
+        if "cut" in step:
+            events = cut_short(next(events))
         if self.path.endswith(":generateContent"):
             self.reply(200, json.dumps(next(events)).encode())
             return
@@ -291,7 +306,7 @@ class ScriptedModel(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
-        self.failing = {}  # provider: the status that it gets, whatever the script says
+        self.failing = {}  # provider: a status or a step that it gets, whatever the script says
         self.files = {}  # URL path: file to serve
         self.held = []  # a name for each request that has reached a hold
         self._holds = defaultdict(threading.Event)
@@ -301,6 +316,17 @@ class ScriptedModel(ThreadingHTTPServer):
     def _hold(self, name):
         with self._lock:
             return self._holds[name]
+
+    def fault(self, provider, model):
+        """A step in `failing` may be for one "model", for so many "times", or "until" some time."""
+        fault = self.failing.get(provider, {})
+        if isinstance(fault, int):
+            return {"http": fault}
+        with self._lock:
+            if not fault or fault.get("model", "") not in model or time.time() > fault.get("until", float("inf")):
+                return None
+            fault["times"] = fault.get("times", float("inf")) - 1
+            return fault if fault["times"] >= 0 else None
 
     def pause(self, step):
         if "hold" in step:

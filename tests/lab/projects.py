@@ -9,7 +9,7 @@ from .copies import contents
 from .world import TOOLS
 
 PROJECTS = TOOLS / "projects"
-HOMES = {"poetry": "poetry", "go": "compilers", "cargo": "compilers", "rustc": "compilers"}
+HOMES = {"poetry": "poetry", **dict.fromkeys(("go", "cargo", "rustc", "rustdoc"), "compilers")}
 
 
 def project_tool(world, name):

@@ -2,6 +2,7 @@
 
 {"exit": STATUS}  {"print": TEXT}  {"flood": MEGABYTES, "line": BYTES}  {"spawn": COMMAND}  {"await": FILE}
 {"emit": MESSAGE}  {"force": COMMAND} (run without asking)  {"say": TEXT, "result": OTHER_TEXT}
+{"later": STEPS} (for each later run in this folder whose message has no script)
 """
 
 import json
@@ -10,6 +11,16 @@ import sys
 import time
 
 DECODER = json.JSONDecoder()
+
+
+def steps_in(text, start):
+    steps, end = DECODER.raw_decode(text, start)
+    around = text[:start] + text[end:]
+    return [step for step in steps if step.get("if", "") in around and step.get("unless", "\0") not in around]
+
+
+def memory_path():
+    return os.path.expanduser("~/standin" + os.getcwd().replace(os.sep, "-"))
 
 
 def send(**message):
@@ -61,6 +72,9 @@ def play(steps, inbox):
             import subprocess
 
             subprocess.Popen(step["spawn"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        elif "later" in step:
+            with open(memory_path(), "w", encoding="utf-8") as file:
+                json.dump(step["later"], file)
         elif "exit" in step:
             print("the stand-in gave up", file=sys.stderr)
             sys.exit(step["exit"])
@@ -97,7 +111,10 @@ def main():
                 with open(os.environ["STANDIN_PROMPTS"], "a", encoding="utf-8") as log:
                     log.write(json.dumps(text) + "\n")
             if "SCRIPT:[" in text:
-                steps = DECODER.raw_decode(text, text.rindex("SCRIPT:[") + 7)[0]
+                steps = steps_in(text, text.rindex("SCRIPT:[") + 7)
+            elif not steps and os.path.exists(memory_path()):
+                with open(memory_path(), encoding="utf-8") as file:
+                    steps = json.load(file)
             result = play(steps, inbox)
             result = str(time.time()) if result == "THE TIME" else result
             usage = {"input_tokens": 100, "output_tokens": 10}
