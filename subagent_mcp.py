@@ -110,6 +110,8 @@ MAX_FILES_OUTSIDE_GIT = 20_000  # in a larger folder that is no checkout, only t
 MAX_NEIGHBOURS = 2_000  # of a checkout, that are linked beside its copy
 
 ANSWER_TIMEOUT_S = 300.0
+DETACHED_TIMEOUT_S = 8 * 3600.0
+NOTIFY_TIMEOUT_S = 10.0
 CHECK_TIMEOUT_S = 600.0
 RULESET_TIMEOUT_S = 120.0
 SCHEMA_TIMEOUT_S = 2.0  # to check an answer against its schema, plus a second for each MB
@@ -121,6 +123,8 @@ GRACE_S = 1.0  # between asking a process to stop and forcing it
 RESERVATION_S = 60.0
 OVERRIDE_WINDOW_S = 1800.0
 COOLDOWN_S = 60.0  # for a provider that failed without saying when to come back
+SHORT_LIMIT_S = 120.0  # any agent waits this long for a provider's limit to reset
+ASLEEP_S = 3.0  # a loop that is this late was stopped, or the machine slept
 POLL_S = 0.1  # only while waiting for something that another server holds
 DAY_S = 86_400.0
 
@@ -132,10 +136,11 @@ class Error(Exception):
 class Failure(Error):
     """Why a run did not finish. `kind` is the end record's `error.kind`."""
 
-    def __init__(self, kind: str, message: str, reset_at: float = 0) -> None:
+    def __init__(self, kind: str, message: str, reset_at: float = 0, scope: str = "") -> None:
         super().__init__(message)
         self.kind = kind
-        self.reset_at = reset_at
+        self.reset_at = reset_at  # of a limit, if the provider said
+        self.scope = scope  # part of the name of each model that it applies to; empty for the whole account
 
 
 class Cancelled(BaseException):
@@ -305,6 +310,14 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     known = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word[:100].lower(), known, 1)
     return f"; did you mean {known[close[0]]!r}?" if close else ""
+
+
+def clock_time(moment: float) -> str:
+    return time.strftime("%a %H:%M:%S", time.localtime(moment))
+
+
+def iso_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 def version_of(text: str) -> tuple[int, ...]:
@@ -1083,6 +1096,25 @@ def start_alone(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(argv, start_new_session=True, **options)
 
 
+def own_command() -> list[str]:
+    """Absolute, as a desktop app has a thin PATH; and never `-m`, which would import from the project's folder."""
+    started = os.path.abspath(sys.argv[0])
+    script = next((path for path in (started, started + ".exe") if os.path.isfile(path)), os.path.abspath(__file__))
+    return [sys.executable, script]
+
+
+def start_detached(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Outside our terminal and our process group. It must also call `leave_parent`."""
+    no_console_and_no_job = 0x08000000 | 0x200 | 0x01000000
+    return start_alone(argv, creationflags=no_console_and_no_job if WINDOWS else 0, **options)
+
+
+def leave_parent() -> None:
+    """A host may end all of its descendants."""
+    if sys.platform != "win32" and os.fork():
+        os._exit(0)
+
+
 def in_thread(work: Callable[[socket.socket], object]) -> socket.socket:
     """Do something that blocks. The socket leads to it, and reads as closed when it is done."""
     import socket
@@ -1563,12 +1595,17 @@ class Loop:
         self._ready: deque[Callable[[], object]] = deque()
         self._timers: list[Timer] = []
         self._slice_began = 0.0
+        self._slept = 0.0
+
+    def now(self) -> float:
+        """A clock that stands still while the machine sleeps, or this process is stopped."""
+        return time.monotonic() - self._slept
 
     def soon(self, callback: Callable[[], object]) -> None:
         self._ready.append(callback)
 
     def later(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        timer = Timer(time.monotonic() + seconds, callback)
+        timer = Timer(self.now() + seconds, callback)
         heapq.heappush(self._timers, timer)
         return timer
 
@@ -1588,6 +1625,7 @@ class Loop:
         return time.monotonic() - self._slice_began > 0.01
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        self._slice_began = time.monotonic()
         fiber = Fiber(work)
         fiber.then(ignore)  # its error is ours to raise
         while not fiber.done:
@@ -1597,18 +1635,21 @@ class Loop:
     def _turn(self) -> None:
         while self._timers and self._timers[0].callback is None:
             heapq.heappop(self._timers)
-        seconds = min(DAY_S, max(0, self._timers[0].when - time.monotonic())) if self._timers else None
+        seconds = min(DAY_S, max(0, self._timers[0].when - self.now())) if self._timers else None
+        due = self._slice_began + (seconds or 0)
         if self._watchers:
             events = self._selector.select(0 if self._ready else seconds)
         else:
             events = []
             time.sleep(0 if self._ready else seconds or 0)
         self._slice_began = time.monotonic()
+        if seconds is not None and self._slice_began - due > ASLEEP_S:  # while there is work, a timer is always near
+            self._slept += self._slice_began - due
         for key, ready in events:
             for event in (selectors.EVENT_READ, selectors.EVENT_WRITE):
                 if ready & event:
                     self._call(key.data.get(event))
-        while self._timers and self._timers[0].when <= self._slice_began:
+        while self._timers and self._timers[0].when <= self._slice_began - self._slept:
             self._call(heapq.heappop(self._timers).callback)
         while self._ready:
             self._call(self._ready.popleft())
@@ -1793,9 +1834,9 @@ async def locked(path: str, timeout: float = LOCK_TIMEOUT_S) -> AsyncIterator[No
     make_folder(os.path.dirname(path))
     descriptor = open_private(path, os.O_RDWR)
     try:
-        began = time.monotonic()
+        began = loop.now()
         while not try_lock(descriptor):
-            waited = time.monotonic() - began
+            waited = loop.now() - began
             if waited > timeout:
                 raise Error(f"{path} stays locked; a server may have been stopped while it held that")
             await sleep(min(POLL_S / 5, 0.001 + waited / 10))
@@ -2347,6 +2388,8 @@ class Task(NamedTuple):
     key: str = ""
     timeout_s: float = 0
     max_cost_usd: float = 0
+    max_tokens: int = 0
+    detach: bool = False
     depends_on: Sequence[str] = ()
     branch: str = ""  # its batch's
     base_commit: str = ""  # what `base` named at the launch
@@ -2382,6 +2425,8 @@ class Config(NamedTuple):
     writers: int | None = None
     ceiling: str = "auto"
     escalation: str = "irreversible-only"
+    answer_timeout_s: float = ANSWER_TIMEOUT_S
+    notify_command: Sequence[str] = ()
     unreadable_requests: str = "warn"
     sandbox: str = "on"
     has_network: bool = True
@@ -2500,6 +2545,8 @@ class RunRecord:
         self.stage = Status.QUEUED
         self.route = route
         self.machine = ""  # for a remote placement
+        self.reset_at = 0.0  # of the limit that it waits for, or that ended it
+        self.delegates: list[str] = []  # with its reviewers
         self.doing = ""  # for live views only, so its changes are no events
         self.requests: dict[str, Parked] = {}  # those that are open
         self.usage = Spent()
@@ -2592,6 +2639,7 @@ class Launched(NamedTuple):
     rivals: Sequence[str] = ()
     pick: str = ""
     optional: Sequence[str] = ()  # those of its dependencies that may fail
+    may_fail: bool = False  # it is such a one to all that depend on it
     batch: str = ""
     members: Sequence[str] = ()  # a batch has a journal too; these are its agents, each after those it depends on
 
@@ -2611,7 +2659,14 @@ class Admitted(NamedTuple):
 
 
 class Requeued(NamedTuple):
-    """Its machine did not answer, so it waits for a slot on another."""
+    """It waits for a limit to reset or, as its machine did not answer, for a slot on another."""
+
+    why_waiting: str = ""
+    reset_at: float = 0
+
+
+class Delegated(NamedTuple):
+    agents: Sequence[str]
 
 
 class Routed(NamedTuple):
@@ -2718,12 +2773,13 @@ class Ended(NamedTuple):
     message: str = ""
     files_changed: Sequence[str] = ()
     is_structured: bool = False
+    reset_at: float = 0
 
 
 Event = Union[
-    Launched, Owned, RunBegan, Admitted, Requeued, Routed, Connected, FailedOver, Spent, Logged,
-    Messaged, TakenUp, Parked, Settled, Denied, Checked, TestsChanged, Reviewed, WorkChanged, Warned,
-    Unconfined, Ended,
+    Launched, Owned, RunBegan, Admitted, Requeued, Delegated, Routed, Connected, FailedOver, Spent,
+    Logged, Messaged, TakenUp, Parked, Settled, Denied, Checked, TestsChanged, Reviewed, WorkChanged,
+    Warned, Unconfined, Ended,
 ]  # fmt: skip
 EVENT_TYPES = {kind.__name__: kind for kind in get_args(Event)}
 
@@ -2762,9 +2818,12 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
     if isinstance(event, Admitted):
         run.move_to(Status.PROCESSING)
         run.machine = event.machine
-        run.doing = ""
+        run.doing, run.reset_at = "", 0
     elif isinstance(event, Requeued):
         run.move_to(Status.QUEUED)
+        run.doing, run.reset_at = event
+    elif isinstance(event, Delegated):
+        run.delegates += event.agents
     elif isinstance(event, Routed):
         run.route = Route(*event)
     elif isinstance(event, FailedOver):
@@ -2796,7 +2855,7 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
         run.end = event
         run.ended = run.ended or at
         run.requests = {}
-        run.doing = ""
+        run.doing, run.reset_at = "", event.reset_at
         if event.kind:  # after an interruption they stay, for its next run
             run.undelivered, record.messages = record.messages, []
 
@@ -2815,6 +2874,8 @@ def log_entry(event: Event) -> Logged | None:
         return Logged("review", "\n".join((verdict, *event.blocking, *event.remarks)))
     if isinstance(event, FailedOver):
         return Logged("failover", f"{event.provider}: {event.message}")
+    if isinstance(event, Requeued) and event.why_waiting:
+        return Logged("queued", event.why_waiting)
     if isinstance(event, Warned):
         return Logged("warning", event.warning)
     if isinstance(event, Unconfined):
@@ -2833,9 +2894,9 @@ def brief(record: Record) -> Json:
     is_stalled = run.status is Status.PROCESSING and now - run.active > STALL_S
     who = {"id": record.id, "name": record.task.name, "provider": run.route.provider, "model": run.route.model}
     elapsed = round(((run.ended or now) - run.started) * 1000)
-    return without_empty(
-        {**who, "host": run.machine, "status": "stalled" if is_stalled else run.status.value, "elapsed_ms": elapsed}
-    )
+    status = "stalled" if is_stalled and not record.is_batch else run.status.value
+    reset_at = iso_time(run.reset_at) if run.reset_at else ""
+    return without_empty({**who, "host": run.machine, "status": status, "elapsed_ms": elapsed, "reset_at": reset_at})
 
 
 def live_entry(record: Record) -> Json:
@@ -2846,6 +2907,17 @@ def live_entry(record: Record) -> Json:
     return without_empty(
         brief(record) | {"pending_permissions": shown, "more_requests": len(requests) - len(shown) or None}
     )
+
+
+def overrun(terms: Task, runs: Sequence[RunRecord]) -> str:
+    """What these runs have used up, if anything."""
+    tokens = sum(run.usage.input_tokens + run.usage.output_tokens for run in runs)
+    cost = sum(run.usage.cost_usd for run in runs)
+    if terms.max_tokens and tokens >= terms.max_tokens:
+        return f"{tokens} tokens are spent, and max_tokens is {terms.max_tokens}"
+    if terms.max_cost_usd and cost >= terms.max_cost_usd:
+        return f"${cost:.4g} is spent, and max_cost_usd is {terms.max_cost_usd:g}"
+    return ""
 
 
 # ---- Claim rules -----------------------------------------------------------------------------------------------------
@@ -2986,14 +3058,44 @@ async def set_trust(paths: Sequence[str], *, trusted: bool) -> None:
         save(state_path("trust.json"), {"files": files | {p: trusted and digest(read_text(p)) for p in paths}})
 
 
-def limited_until(provider: str) -> float:
-    until: float = load(state_path("limits", provider + ".json")).get("until", 0)
-    return until if until > time.time() else 0
+def known_limits(provider: str) -> dict[str, float]:
+    """When each resets, by its scope."""
+    limits = load(state_path("limits", provider + ".json"))
+    scopes = {"": limits.get("until", 0), **limits.get("models", {})}
+    return {scope: until for scope, until in scopes.items() if until > time.time()}
 
 
-def note_rate_limit(provider: str, reset_at: float) -> None:
-    until = min(max(reset_at, time.time() + COOLDOWN_S), time.time() + 8 * DAY_S)
-    save(state_path("limits", provider + ".json"), {"until": until})
+def note_rate_limit(provider: str, failure: Failure) -> None:
+    now, limits = time.time(), known_limits(provider)
+    until = min(failure.reset_at, now + 8 * DAY_S) if failure.reset_at > now else now + COOLDOWN_S
+    limits[failure.scope] = max(until, limits.get(failure.scope, 0))
+    save(state_path("limits", provider + ".json"), {"until": limits.pop("", 0), "models": limits})
+
+
+class Errand(NamedTuple):
+    """A launch, a batch or a merge whose end its launcher has not heard. It is a file, since hooks are processes."""
+
+    id: str
+    project: str
+    server: str
+    session: str = ""
+    told: Sequence[str] = ()  # the news of it that hooks have given
+
+    def save(self) -> None:
+        with suppress(OSError):  # the work itself is under way
+            save(state_path("errands", self.id), to_json(self))
+
+
+def errands() -> list[Errand]:
+    """Newest first."""
+    paths = (state_path("errands", name) for name in list_folder(state_path("errands")) if not name.startswith("."))
+    newest = sorted(paths, key=seconds_since_change)[:MAX_ROWS]
+    return [from_json(Errand, fields) for fields in map(load, newest) if fields]
+
+
+def close_errand(agent_id: str) -> None:
+    with suppress(OSError):
+        os.unlink(state_path("errands", agent_id))
 
 
 def override_window(project: str) -> float:
@@ -3025,6 +3127,8 @@ def config_keys(providers: Sequence[str]) -> dict[str, tuple[str, Json]]:
         "maxWriters": ("writers", COUNT),
         "permissionsCeiling": ("ceiling", one_of("auto", "manual", "yolo")),
         "escalation": ("escalation", one_of("irreversible-only", "off")),
+        "answerTimeoutSeconds": ("answer_timeout_s", {"type": "number", "exclusiveMinimum": 0}),
+        "notifyCommand": ("notify_command", STRINGS),
         "strictReadParity": ("unreadable_requests", one_of("warn", "off")),
         "sandbox": ("sandbox", one_of("on", "off", "required")),
         "sandboxNetwork": ("has_network", BOOLEAN),
@@ -3075,6 +3179,10 @@ def _configured_route(row: Json) -> Route:
 LOGGED_ROW = stored({"event": Logged.__name__})[:-1]
 unsaved_answers: dict[str, bytes] = {}  # by path: those that the disk has had no room for
 _long_journals: dict[str, tuple[int, list[tuple[Event, float]]]] = {}  # where each was read to, and what it held
+
+
+def is_an_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{8}", text))
 
 
 def agent_path(agent_id: str, *names: str) -> str:
@@ -3158,7 +3266,7 @@ class Journal:
 
     @classmethod
     def load(cls, agent_id: str) -> Journal | None:
-        if not re.fullmatch(r"[0-9a-f]{8}", agent_id):
+        if not is_an_id(agent_id):
             return None
         journal = cls(agent_id)
         record, before = journal.record, signature(journal._path)
@@ -6166,6 +6274,10 @@ def resolve_route(route: Route, models: Sequence[Model]) -> Route:
     return Route(route.provider, model.id, next((effort for effort in nearest_first if effort in model.efforts), ""))
 
 
+def is_in_scope(route: Route, scope: str) -> bool:
+    return scope in route.model or scope in PROVIDERS[route.provider].tiers.get(route.model, "")
+
+
 def short_name(route: Route) -> str:
     """What a script written for the npm package calls this kind of model."""
     if route.provider == "claude":
@@ -6258,6 +6370,7 @@ class ConversationOptions(NamedTuple):
     schema: Json | None = None
     budget: float = 0
     spent_before: float = 0
+    reports_cost: bool = False  # before each action, and not only after each turn
     tools: Sequence[Json] = ()  # ours, for an agent that may delegate
     offers: Callable[[str], bool] = lambda tool: True  # whether the agent may have this native tool
     shell: str = ""  # ours, which runs only what the gate has passed, and confines it
@@ -6487,7 +6600,7 @@ class ClaudeDriver(Driver):
         self._folders: dict[str, str] = {}  # of each tool call, which only the hook is told
         self._unanswered: set[str] = set()
         self._last_said = 0
-        self._reset_at = 0.0
+        self._limit: Json = {}  # the one that has been reached
         self._api_error = ""
         self._cost: float | None = None
         self._counted: dict[str, tuple[int, int]] = {}  # the tokens of this turn's model requests, as first told
@@ -6529,7 +6642,7 @@ class ClaudeDriver(Driver):
             "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",
             "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
             "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-            "CLAUDE_CODE_MAX_RETRIES": "4",
+            "CLAUDE_CODE_MAX_RETRIES": "6",
             "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",
         }
 
@@ -6552,7 +6665,17 @@ class ClaudeDriver(Driver):
             models[model_id] = Model(model_id, aliases, entry.get("supportedEffortLevels", []), "default" in aliases)
         listed = list(models.values())
         self._started_with = self._started_with._replace(model=resolve_route(self._started_with, listed).model)
+        if self.options.reports_cost:
+            self._cost = (yield "get_usage", {})["session"]["total_cost_usd"]
         self.outputs.append(Listed(listed))
+
+    def _ask_with_cost(self, message: Json, request: Json) -> Flow:
+        call_id = request.get("tool_use_id", "")
+        cwd = self._folders.pop(call_id, None) or self.options.cwd
+        if self.options.reports_cost:
+            usage = yield "get_usage", {}
+            self.outputs.append(Spent(cost_usd=self._new_cost(usage["session"])))
+        self._ask(message["request_id"], message, self._action(request["tool_name"], request["input"], cwd), call_id)
 
     def begin(self, route: Route) -> None:
         if route.model != self._started_with.model:
@@ -6604,15 +6727,31 @@ class ClaudeDriver(Driver):
         elif kind == "user" and isinstance(blocks := message["message"]["content"], list):
             for block in blocks:
                 self._note_acted(block.get("tool_use_id", "none"))
-        elif kind == "rate_limit_event" and message["rate_limit_info"].get("status") == "rejected":
-            self._reset_at = message["rate_limit_info"].get("resetsAt", 0)
+        elif kind == "rate_limit_event":
+            self._limit = message["rate_limit_info"] if message["rate_limit_info"].get("status") == "rejected" else {}
         elif kind == "system" and message.get("subtype") == "api_retry":
-            # One retry is enough to renew a token or to pass a blip; the rest would take minutes.
-            if message.get("error_status") in (401, 429) and message.get("attempt", 0) >= 2:
-                cause = f"the API answered {message['error_status']} ({message.get('error')})"
-                self.outputs.append(TurnEnded(failure_from(cause, self._reset_at)))
+            self._on_retry(message)
         elif kind == "result":
             self._on_result(message)
+
+    def _on_retry(self, message: Json) -> None:
+        """A retry or two renew a token or pass a blip. All of them would take minutes."""
+        status, delay = message.get("error_status"), message.get("retry_delay_ms", 0) / 1000
+        is_long = status == 429 and delay > SHORT_LIMIT_S
+        if is_long or (status, message.get("attempt")) in ((401, 2), (429, 3)):
+            failure = self._api_failure(f"the API answered {status} ({message.get('error')})")
+            if delay > 10:  # only a server asks for that much
+                failure.reset_at = failure.reset_at or time.time() + delay
+            self.outputs.append(TurnEnded(failure))
+
+    def _api_failure(self, cause: str) -> Failure:
+        failure = failure_from(cause, self._limit.get("resetsAt", 0))
+        if self._limit:
+            failure.kind = "rate_limit"
+            failure.scope = next((w for w in CLAUDE_TIERS.values() if w in self._limit.get("rateLimitType", "")), "")
+        elif self._api_error == "model_not_found":
+            failure.scope = next((w for w in CLAUDE_TIERS.values() if w in self._started_with.model), "")
+        return failure
 
     def _on_assistant(self, message: Json) -> None:
         self._api_error = message.get("error") or ""
@@ -6658,7 +6797,7 @@ class ClaudeDriver(Driver):
         text = one_line(result.get("result") or "; ".join(result.get("errors", ())) or subtype, 1500)
         if subtype in kinds:
             return Failure(kinds[subtype], text)
-        return failure_from(f"{text} ({self._api_error})" if self._api_error else text, self._reset_at)
+        return self._api_failure(f"{text} ({self._api_error})" if self._api_error else text)
 
     def _new_cost(self, result: Json) -> float:
         """The total runs on across turns, and across a resume unless the CLI was killed."""
@@ -6666,8 +6805,8 @@ class ClaudeDriver(Driver):
         before = self._cost
         if before is None:
             before = self.options.spent_before if total > self.options.spent_before else 0
-        self._cost = total
-        return max(0, total - before)
+        self._cost = max(total, before)
+        return self._cost - before
 
     def _on_request(self, message: Json, request: Json) -> None:
         subtype = request.get("subtype")
@@ -6675,11 +6814,7 @@ class ClaudeDriver(Driver):
             self._folders[request["input"].get("tool_use_id")] = request["input"].get("cwd")
             self._reply(message, {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "ask"}})
         elif subtype == "can_use_tool":
-            call_id = request.get("tool_use_id", "")
-            cwd = self._folders.pop(call_id, None) or self.options.cwd
-            self._ask(
-                message["request_id"], message, self._action(request["tool_name"], request["input"], cwd), call_id
-            )
+            self.follow(self._ask_with_cost(message, request))
         elif subtype == "mcp_message":
             self._on_mcp(message, request["message"])
         else:
@@ -6788,6 +6923,8 @@ class CodexDriver(Driver):
         self._asked_items: set[str] = set()
         self._retries = 0
         self._reset_at = 0.0
+        self._last_tokens = 0
+        self._advance = 0  # the tokens that are counted for a request before it is told of
 
     def arguments(self) -> list[str]:
         return list(self.ARGUMENTS)
@@ -6972,7 +7109,8 @@ class CodexDriver(Driver):
             self.outputs.append(Withdrawn(str(given["requestId"])))
         elif method == "thread/tokenUsage/updated" and given.get("turnId") == self._turn:
             last = given["tokenUsage"]["last"]
-            self.outputs.append(Spent(last["inputTokens"], last["outputTokens"]))
+            self.outputs.append(Spent(last["inputTokens"] - self._advance, last["outputTokens"]))
+            self._advance, self._last_tokens = 0, last["inputTokens"] + last["outputTokens"]
         elif method == "account/rateLimits/updated":
             windows = (given["rateLimits"].get(which) or {} for which in ("primary", "secondary"))
             self._reset_at = max((w.get("resetsAt") or 0 for w in windows if w.get("usedPercent", 0) >= 100), default=0)
@@ -6987,7 +7125,7 @@ class CodexDriver(Driver):
 
     def _on_error(self, failure: Failure, *, will_retry: bool) -> None:
         self._retries += failure.kind in ("auth", "rate_limit")
-        if not will_retry or self._retries >= 2:
+        if not will_retry or self._retries >= (2 if failure.kind == "auth" else 3):
             self.outputs.append(TurnEnded(failure))
 
     def _on_item(self, item: Json) -> None:
@@ -7022,6 +7160,9 @@ class CodexDriver(Driver):
     def _on_request(self, message: Json, method: str, given: Json) -> None:
         cwd = given.get("cwd") or self.options.cwd
         self._asked_items.add(given.get("itemId", ""))
+        if not self._advance:  # it tells of a request only when its actions are over, which is late for a budget
+            self._advance = self._last_tokens
+            self.outputs.append(Spent(self._advance))
         if method == "item/tool/call":
             self._call(message["id"], message, given["tool"], given["arguments"])
         elif method == "item/commandExecution/requestApproval":
@@ -7120,6 +7261,7 @@ class AcpDriver(Driver):
         self._is_ready = self._is_busy = self._is_cancelling = False
         self._text = io.StringIO()
         self._cost = 0.0
+        self._counted = 0  # the tokens that were told of before the turn's end
 
     def open(self) -> None:
         self.follow(self._open())
@@ -7171,14 +7313,27 @@ class AcpDriver(Driver):
             self._text = io.StringIO()
             reply = yield "session/prompt", {"sessionId": self.conversation_id, "prompt": [text_part(text)]}
             self._is_busy = False
-            usage = reply.get("usage") or {}
-            self.outputs.append(Spent(usage.get("inputTokens", 0), usage.get("outputTokens", 0)))
+            inputs, outputs = self._tokens_of_turn(reply.get("usage") or {})
+            if inputs:
+                self.outputs.append(Spent(inputs - self._counted, outputs))
+            self._counted = 0
             if self._is_cancelling:
                 continue
             self._end_text()
+            self._vet_turn()
             if reply.get("stopReason") != "end_turn":
                 raise Failure("provider", f"the turn stopped early: {reply.get('stopReason')}")
             self.outputs.append(Answered() if self.unheard else TurnEnded())
+
+    def _count(self, tokens: int) -> None:
+        self._counted += tokens
+        self.outputs.append(Spent(tokens))
+
+    def _tokens_of_turn(self, usage: Json) -> tuple[int, int]:
+        return usage.get("inputTokens", 0), usage.get("outputTokens", 0)
+
+    def _vet_turn(self) -> None:
+        """Raises if a turn that seems to have ended well did not."""
 
     def _end_text(self) -> None:
         if text := self._text.getvalue():
@@ -7256,6 +7411,8 @@ class GeminiDriver(AcpDriver):
         ('"run_shell_command"', "deny", r"""argsPattern = '"dir_path":"[^"]*[\]\\]'"""),
     )
 
+    _last_retry = ""  # since the last request that worked
+
     def arguments(self) -> list[str]:
         policy = os.path.join(self.options.scratch, "policy.toml")
         nothing_else = ["--allowed-mcp-server-names", "none-such", "--extensions", "none"]
@@ -7280,11 +7437,23 @@ class GeminiDriver(AcpDriver):
         return "session/set_model", {"sessionId": self.conversation_id, "modelId": model}
 
     def _on_update(self, update: Json) -> None:
+        if update.get("_meta", {}).get("reset"):  # the text so far was of a stream that broke
+            self._text = io.StringIO()
         super()._on_update(update)
-        if update["sessionUpdate"] == "agent_thought_chunk":
+        if update["sessionUpdate"] == "usage_update":
+            self._last_retry = ""
+            self._count(update.get("used", 0))
+        elif update["sessionUpdate"] == "agent_thought_chunk":
             thought = one_line(update["content"].get("text", ""), 2000)
-            if thought.startswith("[Retry ") and (failure := failure_from(thought)).kind != "provider":
-                self.outputs.append(TurnEnded(failure))
+            if thought.startswith("[Retry "):
+                failure, is_first = failure_from(thought), not self._last_retry
+                self._last_retry = thought
+                if failure.kind == "auth" or (failure.kind == "rate_limit" and not is_first):
+                    self.outputs.append(TurnEnded(failure))
+
+    def _vet_turn(self) -> None:
+        if self._last_retry:
+            raise Failure("provider", f"its requests kept failing: {clip(self._last_retry, 200)}")
 
     def _on_permission(self, message: Json, call: Json) -> None:
         cwd, kind = self.options.cwd, call.get("kind")
@@ -7320,9 +7489,14 @@ class OpencodeDriver(AcpDriver):
         self._inputs: dict[str, Json] = {}
         self._incomplete: dict[str, Json] = {}
         self._answered: set[str] = set()
+        self._log = ""  # the start of a line
+        self._tries = 0  # requests to the model since one last led to anything
+        self._growth = 0  # of the conversation, in tokens, by the tools' output
+        self._growth_at_requests: list[int] = []  # in this turn
+        self._size_at_start = 10_000  # a guess, until a turn has ended
 
     def arguments(self) -> list[str]:
-        return ["acp", "--print-logs", "--log-level", "ERROR"]
+        return ["acp", "--print-logs", "--log-level", "INFO"]
 
     def environment(self) -> dict[str, str]:
         # Reaching outside the project is a question of its own there; here the action itself is judged.
@@ -7344,12 +7518,30 @@ class OpencodeDriver(AcpDriver):
         }
 
     def overhear(self, stderr: str) -> None:
-        """It retries a rate limit for ever, and says so only in its log."""
-        for line in stderr.splitlines():
-            if self._is_busy and "stream error" in line and "small=true" not in line:
+        """It retries a rate limit or a broken stream for ever, and tells of its requests only in its log."""
+        *lines, self._log = (self._log[-4_000:] + stderr).split("\n")
+        for line in lines if self._is_busy else ():
+            if re.search(r"^\S+ \S+ \S+ message=stream .* small=false", line):
+                self._on_model_request()
+            elif re.search(r'^\S+ \S+ \S+ message="stream error" .* small=false', line):
                 failure = failure_from(line.partition("error.error=")[2] or line.partition(" error=")[2])
-                if failure.kind == "rate_limit":
+                if failure.kind == "rate_limit" and self._tries >= 2:
                     self.outputs.append(TurnEnded(failure))
+
+    def _on_model_request(self) -> None:
+        self._tries += 1
+        if self._tries > 6:
+            self.outputs.append(TurnEnded(Failure("provider", "six requests in a row came to nothing")))
+        elif self._tries > 1:
+            self._text = io.StringIO()
+
+    def _tokens_of_turn(self, usage: Json) -> tuple[int, int]:
+        """It reports only the last request. Each earlier one was that, less what the tools have added since."""
+        last, outputs = super()._tokens_of_turn(usage)
+        self._size_at_start = last - self._growth if last else self._size_at_start
+        earlier = sum(max(0, self._size_at_start + growth) for growth in self._growth_at_requests)
+        self._growth_at_requests, self._tries = [], 0
+        return last and earlier + last, outputs
 
     def _models(self, reply: Json) -> list[Model]:
         choices = [option for option in reply.get("configOptions", ()) if option["id"] == "model"]
@@ -7361,12 +7553,17 @@ class OpencodeDriver(AcpDriver):
     def _on_update(self, update: Json) -> None:
         super()._on_update(update)
         call_id = update.get("toolCallId", "")
+        if update["sessionUpdate"] == "tool_call" and self._tries:
+            self._tries = 0
+            self._growth_at_requests.append(self._growth)
+            self._count(self._size_at_start + self._growth)
         if update.get("status") == "in_progress" and "rawInput" in update:
             self._inputs[call_id] = update["rawInput"]
             if message := self._incomplete.pop(call_id, None):
                 self._on_permission(message, message["params"]["toolCall"])
         elif update.get("status") in ("completed", "failed"):
             given = self._inputs.pop(call_id, {})
+            self._growth += len(compact([given, update.get("content")])) // 4
             if call_id not in self._answered and "rejected permission" in compact(update):
                 self._on_dropped(call_id, given)
 
@@ -9054,7 +9251,7 @@ class Clis:
 
     def note_failure(self, provider: str, failure: Failure) -> None:
         if failure.kind == "rate_limit":
-            note_rate_limit(provider, failure.reset_at)
+            note_rate_limit(provider, failure)
         elif failure.kind == "auth":
             self.signed_out[provider] = time.monotonic() + COOLDOWN_S
 
@@ -11763,6 +11960,7 @@ class Plan(NamedTuple):
     routes: Sequence[Route] = ()
     passed_over: Mapping[str, str] = {}  # the providers that were not chosen, and why
     why_unconfined: str = ""
+    is_costed: bool = False  # its batch has a budget in dollars
 
 
 def load_rules(root: str, cwd: str) -> Rules:
@@ -11894,7 +12092,7 @@ class Planner:
         self._ruleset = ruleset
         self._policies: dict[str, Policy] = {}
         self._commits: dict[tuple[str, str], str] = {}
-        self._limited_until = lru_cache(maxsize=None)(limited_until)
+        self._known_limits = lru_cache(maxsize=None)(known_limits)
         self._profile = lru_cache(maxsize=None)(load_profile)
         self._missing_programs = lru_cache(maxsize=None)(missing_programs)
         self._readable = lru_cache(maxsize=None)(readable_beside)
@@ -11955,12 +12153,12 @@ class Planner:
             raise Error(f"base: {clip(name, 200)!r} names no commit in {root}")
         return self._commits[name, root]
 
-    async def route(self, plan: Plan, branch: str) -> Plan:
+    async def route(self, plan: Plan, branch: str, *, can_wait: bool = False) -> Plan:
         routes = wanted_routes(plan.task, branch, self.config, plan.profile.model)
         passed_over: dict[str, str] = {}
-        routes = self._usable(routes, plan, passed_over)
+        routes = self._usable(routes, plan, passed_over, can_wait)
         if routes and await self._ruleset.is_on():
-            routes = self._usable(await self._ruled(routes, plan, passed_over), plan, passed_over)
+            routes = self._usable(await self._ruled(routes, plan, passed_over), plan, passed_over, can_wait)
         if any(why.startswith("rate-limited") for name, why in passed_over.items() if name not in SPARE_PROVIDERS):
             routes = [route for route in routes if route.provider not in SPARE_PROVIDERS]  # that one is signed in
         if not routes:
@@ -11972,8 +12170,11 @@ class Planner:
             routes = list(dict.fromkeys((*main, *doubtful, *routes)))
         return plan._replace(routes=routes, passed_over=passed_over)
 
-    def _usable(self, routes: list[Route], plan: Plan, passed_over: dict[str, str]) -> list[Route]:
-        passed_over.update({route.provider: why for route in routes if (why := self._why_not(route.provider, plan))})
+    def _usable(self, routes: list[Route], plan: Plan, passed_over: dict[str, str], can_wait: bool) -> list[Route]:
+        for provider in {route.provider: None for route in routes}:
+            until = 0 if can_wait or plan.task.provider else self._known_limits(provider).get("")
+            if why := self._why_not(provider, plan) or (until and f"rate-limited until {clock_time(until)}"):
+                passed_over[provider] = why
         return [route for route in routes if route.provider not in passed_over]
 
     async def _ruled(self, routes: list[Route], plan: Plan, passed_over: dict[str, str]) -> list[Route]:
@@ -11988,7 +12189,7 @@ class Planner:
         return []
 
     def _why_not(self, provider: str, plan: Plan) -> str:
-        needs = {"can_delegate": plan.task.can_delegate, "max_cost_usd": plan.task.max_cost_usd}
+        needs = {"can_delegate": plan.task.can_delegate, "max_cost_usd": plan.task.max_cost_usd or plan.is_costed}
         needs["remote"] = plan.placement.is_remote
         if lacking := [
             name for name, is_needed in needs.items() if is_needed and name not in PROVIDERS[provider].abilities
@@ -11996,8 +12197,6 @@ class Planner:
             return "cannot honour " + " or ".join(lacking).replace("remote", "a remote placement")
         if not plan.placement.is_remote and not self._clis.is_installed(provider):
             return "not installed"
-        if not plan.task.provider and (until := self._limited_until(provider)):
-            return f"rate-limited until {time.strftime('%a %H:%M:%S', time.localtime(until))}"
         return ""
 
 
@@ -12009,17 +12208,31 @@ def no_provider(reasons: Mapping[str, str]) -> str:
     return "; ".join(f"{name}: {why}" for name, why in told.items()) + places
 
 
-def next_route(plan: Plan, failures: Mapping[str, Failure]) -> Route:
-    """The first route whose provider has not failed. With none left, fails with every provider's reason."""
-    is_nothing_signed_in = all(failure.kind == "auth" for failure in failures.values())
+def limited_until(route: Route) -> float:
+    return max((until for scope, until in known_limits(route.provider).items() if is_in_scope(route, scope)), default=0)
+
+
+def next_route(plan: Plan, failures: Mapping[Route, Failure], *, heeds_limits: bool) -> Route:
+    """The first route that no failure or limit applies to. With none left, fails with every provider's reason."""
+    obstacles = dict(failures)
     for route in plan.routes:
-        if route.provider not in failures and (is_nothing_signed_in or route.provider not in SPARE_PROVIDERS):
+        is_nothing_signed_in = all(failure.kind == "auth" for failure in obstacles.values())
+        scopes = (failure.scope for failed, failure in obstacles.items() if failed.provider == route.provider)
+        if any(is_in_scope(route, scope) for scope in scopes) or route in obstacles:
+            continue
+        if heeds_limits and (until := limited_until(route)):
+            cause = f"rate-limited until {clock_time(until)}"
+            obstacles[route] = Failure("rate_limit", cause, until, scope=route.model)
+        elif is_nothing_signed_in or route.provider not in SPARE_PROVIDERS:
             return route
     others = {name: why for name, why in plan.passed_over.items() if name not in SPARE_PROVIDERS}
-    reasons = {name: str(failure) for name, failure in failures.items()} | ({} if plan.task.provider else others)
-    kind = next((failure.kind for failure in failures.values() if failure.kind != "auth"), "auth")
+    reasons = {route.provider: str(failure) for route, failure in obstacles.items()}
+    kind = min(
+        (failure.kind for failure in obstacles.values()), key=lambda kind: (kind != "rate_limit", kind == "auth")
+    )
+    reset_at = min(failure.reset_at for failure in obstacles.values() if failure.kind == kind)
     where = f"in the placement {plan.placement.name!r}: " if plan.placement.name else ""
-    raise Failure(kind, where + no_provider(reasons))
+    raise Failure(kind, where + no_provider(reasons | ({} if plan.task.provider else others)), reset_at)
 
 
 # ---- Delegates -------------------------------------------------------------------------------------------------------
@@ -12149,6 +12362,7 @@ def conversation_options(
         schema=plan.task.output_schema,
         budget=plan.task.max_cost_usd,
         spent_before=record.conversation_cost,
+        reports_cost=plan.is_costed,
         tools=tools,
         offers=offers,
         shell=shell,
@@ -12377,7 +12591,7 @@ class Response(NamedTuple):
 
 
 class PermissionBroker:
-    def __init__(self, journal: Journal, plan: Plan, admission: Admission) -> None:
+    def __init__(self, journal: Journal, plan: Plan, admission: Admission, timeout: float) -> None:
         self.gate = Gate(plan.policy)
         self.guard = StaleWriteGuard(journal.path("seen.json"), journal.record.run.number)
         self.has_changed = False
@@ -12385,7 +12599,7 @@ class PermissionBroker:
         self.missed: dict[str, str] = {}  # files that it wanted and never got, and why
         self.unanswered = ""
         self.shown: set[str] = set()  # the requests that the host has seen
-        self.reported: set[str] = set()  # and those that a wait has told it of
+        self._timeout = timeout
         self._journal = journal
         self._record = journal.record
         self._root = plan.policy.root
@@ -12469,10 +12683,10 @@ class PermissionBroker:
         waiting = self._waiting[request.request_id] = Waiting(action, verdict, Future())
         try:
             self._journal.add(request)
-            if not await ends_within(ANSWER_TIMEOUT_S, waiting.decision):
+            if not await ends_within(self._timeout, waiting.decision):
                 self.unanswered = one_line(request.summary, 120)
                 self._is_overtaken = True
-                self._settle(Settled(request.request_id, "denied", f"nobody answered within {ANSWER_TIMEOUT_S:g} s"))
+                self._settle(Settled(request.request_id, "denied", f"nobody answered within {self._timeout:g} s"))
             return waiting.decision.result()
         finally:
             if not waiting.decision.done:
@@ -12516,7 +12730,9 @@ class PermissionBroker:
         if not response.is_allowed:
             event = Settled(request_id, "denied", response.reason or "the manager did not approve it")
         elif not response.request_id and self._is_overtaken and request_id not in self.shown:
-            raise Error("the request that you saw is closed and another is open; call wait to see it")
+            raise Error(
+                "the request that you saw is closed and another is open; call wait to see it, and give its request_id"
+            )
         elif verdict.level is Level.ESCALATE and not response.by_person:
             raise Error(needs_person(self._record.id))
         elif action.tool == QUESTION and not response.reason:
@@ -12746,10 +12962,10 @@ async def review(author: Run) -> str:
     has_diff = copy.is_open or copy.work.state is WorkState.APPLIED
     if has_diff:
         await copy.store.write_patch((copy.work.start, copy.work.tree), path)
-    planner, reasons = owner.planner(), []
+    planner, ends = owner.planner(), []
     try:
         plan = await planner.plan(review_task(author.plan, record, read_bytes(path) if has_diff else b""))
-        plan = await planner.route(plan, "cost")
+        plan = await planner.route(plan._replace(is_costed=author.plan.is_costed), "cost", can_wait=True)
     except Error as error:
         raise Failure("review_failed", f"no reviewer could be started: {error}") from None
     for route in review_routes(plan.routes, record.run.route.provider):
@@ -12762,9 +12978,13 @@ async def review(author: Run) -> str:
         if reviewer.record.status is Status.FINISHED:
             journal.add(verdict := verdict_of(reviewer.record))
             return rename_tags("\n- ".join(["A reviewer blocks it.", *verdict.blocking])) if verdict.blocking else ""
-        reasons.append(reviewer.record.run.end.message)
-        journal.warn(f"the reviewer {reviewer.record.id} ({route.provider}) failed: {reasons[-1]}")
-    raise Failure("review_failed", "no reviewer gave a verdict: " + "; ".join(reasons))
+        ends.append(reviewer.record.run.end)
+        journal.warn(f"the reviewer {reviewer.record.id} ({route.provider}) failed: {ends[-1].message}")
+    cause = "no reviewer gave a verdict: " + "; ".join(end.message for end in ends)
+    for end in sorted(ends, key=lambda end: end.reset_at):
+        if end.kind in PASSING_KINDS:
+            raise Failure(end.kind, cause, end.reset_at)
+    raise Failure("review_failed", cause)
 
 
 def verdict_of(reviewer: Record) -> Reviewed:
@@ -12799,18 +13019,22 @@ async def structured(answer: bytes, schema: Json) -> bytes:
 # What is said to an agent is delivered exactly once, and what it answers is on disk as soon as it is said.
 
 FAILOVER_KINDS = ("auth", "rate_limit", "crashed", "provider", "not_installed", "too_old")
+PASSING_KINDS = ("rate_limit", "budget")  # such a failure says nothing of the work, which can be resumed
 Asker = Callable[[Union[Asked, Called]], Awaitable[Decision]]
 
 
 class Dialogue:
     """One run's conversation with its CLI. It puts what the CLI says in the journal, and passes on what it asks."""
 
-    def __init__(self, journal: Journal, on_ask: Asker, on_acted: Callable[[str], object]) -> None:
+    def __init__(
+        self, journal: Journal, on_ask: Asker, on_acted: Callable[[str], object], on_spent: Callable[[Spent], object]
+    ) -> None:
         self.conversation: Conversation | None = None
         self._journal = journal
         self._record = journal.record
         self._on_ask = on_ask
         self._on_acted = on_acted
+        self._on_spent = on_spent
         self._handed = 0  # how many of the messages the conversation has been given
         self._closing: Future[None] = resolved()
         self._kept = b""  # earlier answers of this run; otherwise each thing that the agent says replaces the last
@@ -12836,7 +13060,6 @@ class Dialogue:
         await self.hang_up()
         self._journal.add(Connected())
         self._journal.write_answer(b"")
-        self._handed = 0
         self._kept = b""
 
     def hang_up(self) -> Future[None]:
@@ -12845,7 +13068,7 @@ class Dialogue:
             reply.cancel(Failure("stopped", "the run has ended"))
         if talk := self.conversation:
             self._note_if_heard(talk)
-            self.conversation = None
+            self.conversation, self._handed = None, 0
             self._closing = Fiber(talk.close())
         return self._closing
 
@@ -12879,6 +13102,7 @@ class Dialogue:
             self.keep_answer()
         elif isinstance(output, Spent) and any(output):
             journal.add(output)
+            self._on_spent(output)
         elif isinstance(output, (Asked, Called)):
             self._replies[output.ask_id] = Fiber(self._reply(talk, output))
         elif isinstance(output, Acted):
@@ -12898,7 +13122,8 @@ class Dialogue:
             decision = Decision(False, f"Denied: {explain_error(error)}")
         finally:
             self._replies.pop(ask.ask_id, None)
-            talk.act(partial(talk.driver.answer, ask.ask_id, allowed=decision.is_allowed, text=decision.reason))
+            if talk is self.conversation:  # one that is being closed would take a refusal to its model
+                talk.act(partial(talk.driver.answer, ask.ask_id, allowed=decision.is_allowed, text=decision.reason))
 
 
 def handover(dependency: Record) -> str:
@@ -12917,6 +13142,8 @@ def handover(dependency: Record) -> str:
 
 ENDINGS = {"stopped": Status.STOPPED, "skipped": Status.SKIPPED}  # any other kind of failure is an error
 NOT_ACCEPTED = "Your work is not accepted yet. Fix this, and answer again."
+CARRY_ON = "You were interrupted. Check where your work stands, and carry on unless you are told otherwise below."
+MAX_BLIND_WAITS = 12
 Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
 
 
@@ -12952,18 +13179,25 @@ class Run:
         self.parent = parent
         self.slot = slot
         self.inbox: Inbox = {}  # of its delegates
-        self.batch: Sequence[Run] = ()  # those to skip if this one fails
+        self.siblings: Sequence[Run] = ()  # those to skip if this one fails
         self.is_closing = False
         self.routed: Future[None] = Future()  # its model is known
         self.ended: Future[None] = Future()
         self.released: Future[None] = Future()  # its process is gone, so another run may begin
-        self.broker = PermissionBroker(journal, plan, owner.admission)
+        self.broker = PermissionBroker(
+            journal, plan, owner.admission, float("inf") if owner.is_detached else plan.config.answer_timeout_s
+        )
         self.tracker = Tracker(journal, self._held_by_others)  # idle for an agent in a copy
-        self.dialogue = Dialogue(journal, self._answer, self._on_acted)
+        self.dialogue = Dialogue(journal, self._answer, self._on_acted, self._on_spent)
         self.surroundings = Surroundings("")
         self.sandbox = Sandbox(plan.policy, journal.path(), journal.warn)
         self._checks: Checks = ()
         self._has_our_shell = False
+        self._repairs_left = plan.task.repairs
+        self._timeout = plan.task.timeout_s or (DETACHED_TIMEOUT_S if owner.is_detached else float("inf"))
+        self._time_used = 0.0
+        self._blind_waits = 0  # for a limit whose reset it was not told, since it last did anything
+        self._claimed: Sequence[str] = ()  # the files that it held before such a wait
         self._fiber = Fiber(self._perform())
         if slot:
             slot.on_wait = journal.show
@@ -12978,6 +13212,17 @@ class Run:
     @property
     def may_delegate(self) -> bool:
         return self.plan.task.can_delegate and len(self.lineage) < MAX_DEPTH
+
+    @property
+    def batch(self) -> Batch | None:
+        """The live one whose budget it spends."""
+        return self.parent.batch if self.parent else self.owner.batches.get(self.record.launch.batch)
+
+    @property
+    def _outwaits_limits(self) -> bool:
+        """Not if someone is held up meanwhile: an agent with a slot, a host, or a task that can do without it."""
+        is_dispensable = self.record.launch.may_fail and not self.broker.has_changed
+        return bool(self.batch or self.owner.is_detached) and not (self.parent or is_dispensable)
 
     def abort(self, failure: Failure) -> None:
         if not self.is_closing:
@@ -13004,20 +13249,81 @@ class Run:
             await self._release()
 
     async def _live(self) -> None:
-        task = self.plan.task
         dependencies, absences = await self._await_dependencies()
-        await self._await_slot()
-        timeout = Failure("timeout", f"not done in {task.timeout_s:g} s")
-        timer = loop.later(task.timeout_s or float("inf"), partial(self.abort, timeout))
+        assignment = [self.plan.task.prompt, *map(handover, dependencies), *absences]
+        notes: list[str] | None = None
+        while True:
+            await self._await_slot()
+            try:
+                with self._timed():
+                    self._mind_the_budget()
+                    self._next_route({})  # at a limit, not even its copy is made
+                    if notes is None:
+                        notes = await self._prepare(dependencies)
+                    await self._first_turn(assignment, notes)
+                    await self._conclude(await self._verify_and_repair())
+                    return
+            except Failure as failure:
+                await self._wait_out(failure)
+            if notes is not None and self.record.conversation_id and CARRY_ON not in notes:
+                notes.append(CARRY_ON)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began, timeout = loop.now(), Failure("timeout", f"not done in {self._timeout:g} s")
+        timer = loop.later(self._timeout - self._time_used, partial(self.abort, timeout))
         try:
-            notes = await self._prepare(dependencies)
-            if task.checks:
-                await self._try_sandbox()
-            self._checks = await approve_checks(task, self.broker)
-            await self._first_turn([task.prompt, *map(handover, dependencies), *absences], notes)
-            await self._conclude(await self._verify_and_repair())
+            yield
         finally:
             timer.cancel()
+            self._time_used += loop.now() - began
+
+    async def _wait_out(self, failure: Failure) -> None:
+        """Go back to the queue until a limit resets. Any other failure is raised again."""
+        left = failure.reset_at - time.time()
+        may_wait = self._outwaits_limits or (0 < left < SHORT_LIMIT_S and not self.parent and not self._blind_waits)
+        if failure.kind != "rate_limit" or not may_wait or self._blind_waits >= MAX_BLIND_WAITS:
+            raise failure
+        until = failure.reset_at
+        if left <= 0:
+            until = time.time() + COOLDOWN_S * min(2**self._blind_waits, 15)
+        self._blind_waits += left <= 0 or not self._outwaits_limits
+        await self.dialogue.hang_up()
+        await self.sandbox.stop()
+        await self.tracker.end_turn()
+        if self.record.conversation_id:
+            self.plan = self.plan._replace(routes=[self.record.run.route])
+        claim = self.owner.admission.ledger.own(self.record.id)
+        self._claimed = claim.files if claim else ()
+        self._requeue(Requeued(f"waiting until {clock_time(until)} for a limit to reset", until))
+        self.routed.resolve(None)
+        while (left := until - time.time()) > 0:  # by the wall clock, which runs on while the machine sleeps
+            await sleep(min(left, 10 * GRACE_S))
+
+    def _requeue(self, event: Requeued) -> None:
+        self.owner.admission.leave(self.record.id)
+        self.slot = None
+        self.journal.add(event)
+
+    def _overrun(self) -> str:
+        own = overrun(self.plan.task._replace(max_cost_usd=0), [self.record.run])  # its CLI minds that one
+        return own or (self.batch.overrun if self.batch else "")
+
+    def _mind_the_budget(self) -> None:
+        if cause := self._overrun():
+            raise Failure("budget", cause)
+
+    def _on_spent(self, spent: Spent) -> None:
+        """One that is over its budget is stopped at its next action, so that an answer that is paid for is kept."""
+
+        def stop_unless_it_has_answered() -> None:
+            if self.dialogue.conversation and self.dialogue.conversation.is_in_turn:
+                self.abort(Failure("budget", self._overrun()))
+
+        if self.batch:
+            self.batch.journal.add(spent)
+        if self._overrun():
+            loop.later(GRACE_S, stop_unless_it_has_answered)
 
     async def _await_dependencies(self) -> tuple[list[Record], list[str]]:
         """Returns those that it builds on, and a word about each optional one that has failed."""
@@ -13047,6 +13353,7 @@ class Run:
     async def _await_slot(self) -> None:
         if not self.slot:
             self.slot = slot_request(self.record, self.plan, self.owner, self.parent, may_queue=True)
+            self.slot.want = self.slot.want._replace(files=tuple({*self.slot.want.files, *self._claimed}))
             self.slot.on_wait = self.journal.show
             self.journal.show("waiting for a slot")
             self.owner.admission.enqueue(self.slot)
@@ -13072,6 +13379,9 @@ class Run:
             self.journal.warn(skipped)
         if task.output_schema:
             notes.append(f"Your final answer must be only JSON that fits this schema:\n{compact(task.output_schema)}")
+        if task.checks:
+            await self._try_sandbox()
+        self._checks = await approve_checks(task, self.broker)
         return notes
 
     def _prepare_sandbox(self) -> None:
@@ -13107,8 +13417,8 @@ class Run:
     async def _try_routes(self, texts: Sequence[str]) -> None:
         """Only a conversation that is new, and has changed nothing, may start over on the next route."""
         is_new = not self.record.conversation_id
-        failures: dict[str, Failure] = {}
-        route = self.plan.routes[0]
+        failures: dict[Route, Failure] = {}
+        route = self._next_route(failures)
         if any(texts):
             self.journal.log("prompt", "\n\n".join(filter(None, texts)))
         while True:
@@ -13121,17 +13431,33 @@ class Run:
                     raise
                 if await self._try_another_machine(failure):
                     continue
-                if not self.plan.placement.is_remote:
-                    self.owner.clis.note_failure(route.provider, failure)
+                self._note_failure(failure)
                 if not is_new or self.broker.has_changed:
                     raise
-                failures[route.provider] = failure
+                failures[route] = failure
                 failed = self.record.run.route
-                route = next_route(self.plan, failures)
+                route = self._next_route(failures)
                 self.journal.add(FailedOver(failed.provider, failure.kind, failed.model, str(failure)))
                 if failure.kind in ("rate_limit", "provider"):
                     await note_outcome(self.record, runs=1, finished=0)
                 await self.dialogue.start_over()
+
+    def _next_route(self, failures: Mapping[Route, Failure]) -> Route:
+        """Whoever names a provider or continues a conversation, and waits for the result, may know of a reset."""
+        is_insisted_on = (self.plan.task.provider or self.record.conversation_id) and not self._outwaits_limits
+        return next_route(self.plan, failures, heeds_limits=not (is_insisted_on or self.plan.placement.is_remote))
+
+    def _note_failure(self, failure: Failure) -> None:
+        if not self.plan.placement.is_remote:
+            self.owner.clis.note_failure(self.record.run.route.provider, failure)
+
+    async def _later_turn(self, *texts: str) -> None:
+        self._mind_the_budget()
+        try:
+            await self.dialogue.turn(*texts)
+        except Failure as failure:
+            self._note_failure(failure)
+            raise
 
     async def _try_another_machine(self, failure: Failure) -> bool:
         talk = self.dialogue.conversation
@@ -13145,9 +13471,7 @@ class Run:
         if not self.owner.machines_for(self.record, placement):
             return False
         await self.dialogue.hang_up()
-        self.owner.admission.leave(self.record.id)
-        self.slot = None
-        self.journal.add(Requeued())
+        self._requeue(Requeued())
         await self._await_slot()
         return True
 
@@ -13178,6 +13502,10 @@ class Run:
     async def _answer(self, ask: Asked | Called) -> Decision:
         if self.plan.task.isolation and not os.path.isdir(self.plan.policy.root):
             self.abort(Failure("crashed", f"the worktree {self.plan.policy.root} is gone"))
+        self._blind_waits = 0
+        if (cause := self._overrun()) and not (isinstance(ask, Asked) and ask.action.tool == INTERNAL):
+            self.abort(Failure("budget", cause))
+            await self.ended
         if isinstance(ask, Asked):
             return await self.permit(ask.action, ask.ask_id)
         self.broker.has_changed = True  # a second start would launch its delegates again
@@ -13221,8 +13549,7 @@ class Run:
         """Go back to the agent while it has messages to read or repairs left. Returns what is still wrong."""
         task, refused = self.plan.task, self.broker.guard.refused
         if refused and not explains_denials(self.record):
-            await self.dialogue.turn("These were denied; redo them if need be.", *refused.values())
-        repairs = task.repairs
+            await self._later_turn("These were denied; redo them if need be.", *refused.values())
         while True:
             await self.tracker.end_turn()
             if task.isolation or task.checks or task.review:
@@ -13231,12 +13558,12 @@ class Run:
             complaint = None if self.record.messages else await self._complaint()
             if self.record.messages:
                 self.dialogue.keep_answer()
-                await self.dialogue.turn()
-            elif complaint and repairs > 0:
-                repairs -= 1
+                await self._later_turn()
+            elif complaint and self._repairs_left > 0:
+                self._repairs_left -= 1
                 self.journal.log("repair", str(complaint))
                 self.journal.show("repair: " + one_line(str(complaint).partition("\n")[0], 90))
-                await self.dialogue.turn(NOT_ACCEPTED, str(complaint))
+                await self._later_turn(NOT_ACCEPTED, str(complaint))
             else:
                 self.is_closing = True  # a later message starts a new run
                 self.dialogue.hang_up()
@@ -13289,8 +13616,9 @@ class Run:
     def _stop_those_not_needed(self, ending: Ended) -> None:
         launch, label = self.record.launch, self.record.label
         if ending.status == Status.ERRORED:
-            for other in self.batch:
-                if other.record.status is Status.QUEUED and not (other.slot and other.slot.granted.done):
+            for other in self.siblings:
+                has_started = other.record.conversation_id or (other.slot and other.slot.granted.done)
+                if other.record.status is Status.QUEUED and not has_started:
                     other.abort(Failure("skipped", f"{label} failed, and fail_fast is set"))
         elif (
             launch.pick == "first_valid"
@@ -13336,7 +13664,8 @@ class Run:
 def ending_for(failure: Failure | None) -> Ended:
     if not failure:
         return Ended(Status.FINISHED.value)
-    return Ended(ENDINGS.get(failure.kind, Status.ERRORED).value, failure.kind, clip(str(failure), 900))
+    ending = Ended(ENDINGS.get(failure.kind, Status.ERRORED).value, failure.kind, clip(str(failure), 900))
+    return ending._replace(reset_at=failure.reset_at) if failure.kind == "rate_limit" else ending
 
 
 def as_failure(error: Exception) -> Failure:
@@ -13359,10 +13688,8 @@ def news_of_last_run(record: Record) -> list[str]:
     if not record.conversation_id:
         return []
     last, news = record.runs[-2], []
-    if last.status is Status.INTERRUPTED:
-        news.append(
-            "You were interrupted. Check where your work stands, and carry on unless you are told otherwise below."
-        )
+    if last.status is Status.INTERRUPTED or last.end.kind in PASSING_KINDS:
+        news.append(CARRY_ON)
     if last.denied and not explains_denials(record):
         news.append("\n".join(["In your last turn these were denied:", *last.denied]))
     return news
@@ -13391,17 +13718,61 @@ def winner_among(rivals: Sequence[Record]) -> Record | None:
     return min(valid, key=rank, default=None)
 
 
+class Notifier:
+    """Runs the user's `notifyCommand`. Nothing waits for it but the end of the process."""
+
+    def __init__(self, describe: Callable[[Record], Json]) -> None:
+        self._describe = describe
+        self._told: dict[str, set[str]] = {}  # by agent: its open requests
+        self._lanes = deque(resolved() for _ in range(4))
+
+    def tell_of_requests(self, record: Record) -> None:
+        for request_id in record.run.requests.keys() - self._told.get(record.id, ()):
+            self.tell("permission_requested", record, request_id=request_id)
+        self._told[record.id] = set(record.run.requests)
+
+    def forget(self, record: Record) -> None:
+        self._told.pop(record.id, None)
+
+    def tell(self, event: str, record: Record, **more: str) -> None:
+        with suppress(Error, OSError):
+            if argv := load_config(list(PROVIDERS)).notify_command:
+                news = {"event": event, "project": record.project, **more, **self._describe(record)}
+                self._lanes.append(Fiber(self._run(self._lanes.popleft(), argv, to_bytes(compact(news) + "\n"))))
+
+    @staticmethod
+    async def _run(earlier: Future[None], argv: Sequence[str], news: bytes) -> None:
+        await earlier
+        try:
+            program = Program([os.path.expanduser(argv[0]), *argv[1:]], home_folder(), plain_environment())
+            outcome = await run_program(program, stdin=news, timeout=NOTIFY_TIMEOUT_S, tail=400)
+            cause = "" if outcome.status == 0 else one_line(to_text(outcome.stdout), 400) or "it failed or hung"
+        except (OSError, ValueError) as error:
+            cause = explain_error(error)
+        if cause:
+            print(f"{NAME}: notifyCommand: {printable(cause)}", file=sys.stderr)
+
+    async def idle(self) -> None:
+        for lane in list(self._lanes):
+            await ends_within(NOTIFY_TIMEOUT_S, lane)
+
+
 class Owner:
     """Keeps the runs of one server, or of one command."""
 
-    def __init__(self, delegation: Delegation) -> None:
+    def __init__(self, delegation: Delegation, describe: Callable[[Owner, Record], Json]) -> None:
         self.id = random_hex(6)
+        self.is_detached = False
+        self.notifier = Notifier(partial(describe, self))
         self.delegation = delegation
         self.runs: dict[str, Run] = {}  # live, or not yet released
         self.batches: dict[str, Batch] = {}  # those that are live
         self.parked: dict[str, Run] = {}  # an index of those with an open request
         self.launched: dict[str, None] = {}  # the ids of its agents, oldest first
         self.inbox: Inbox = {}
+        self.adopted: dict[str, None] = {}  # live agents of detached owners, whose ends belong in the inbox
+        self.reported: dict[str, set[str]] = {}  # by agent: the requests that a wait has told the host of
+        self.open_waits = 0
         self.dead_pools: dict[str, float] = {}  # until when
         self.clis = Clis()
         self.ruleset = Ruleset()
@@ -13410,6 +13781,8 @@ class Owner:
         self.housekeeping_due = 0.0
         self.on_change: Callable[[Record], object] = ignore
         self._journals: dict[str, Journal] = {}  # those that it holds, or has yet to write out
+        self._foreign: dict[str, tuple[list[int], Record]] = {}  # others' live agents, each with its journal's state
+        self._adopted_runs: dict[str, int] = {}
         self._changed: Future[None] = Future()
         self._listener: socket.socket | None = None
         self._upkeep: Fiber[None] | None = None
@@ -13433,8 +13806,30 @@ class Owner:
                 os.unlink(owner_lock_path(self.id))
 
     def record(self, agent_id: str) -> Record | None:
-        journal = self.journal(agent_id)
-        return journal.record if journal else None
+        """A wait looks at another owner's agent ten times a second, so that is read only when it has changed."""
+        if agent_id in self._journals:
+            return self._journals[agent_id].record
+        if not is_an_id(agent_id):
+            return None
+        now = signature(agent_path(agent_id, "events.jsonl"))
+        before, record = self._foreign.pop(agent_id, (None, None))
+        if not record or now != before or not is_held(owner_lock_path(record.owner)):
+            record = load_record(agent_id)
+        if record and record.is_live and len(self._foreign) < MAX_BATCH:
+            self._foreign[agent_id] = now, record
+        return record
+
+    def adopt(self, record: Record) -> None:
+        """Once for each of its runs, so that no end is reported twice."""
+        if self._adopted_runs.get(record.id) != record.run.number:
+            self._adopted_runs[record.id] = record.run.number
+            is_news = not record.is_batch or record.work.branch
+            self.adopted.update(dict.fromkeys([*record.launch.members, *([record.id] if is_news else [])]))
+
+    async def idle(self) -> None:
+        while self.runs or self.batches:
+            await self.next_change()
+        await self.notifier.idle()
 
     def journal(self, agent_id: str) -> Journal | None:
         return self._journals.get(agent_id) or Journal.load(agent_id)
@@ -13493,18 +13888,23 @@ class Owner:
             self.wake()
         if record.run.requests:
             self.parked[record.id] = self.runs[record.id]
+            self.notifier.tell_of_requests(record)
         self.on_change(record)
 
     def on_end(self, run: Run) -> None:
         record = run.record
         listener = run.parent if run.parent and not run.parent.ended.done else self
         listener.inbox[record.id, record.run.number] = record
+        if not run.parent and not run.batch:
+            self.notifier.tell("ended", record)
         run.ended.resolve(None)
         run.routed.resolve(None)
         self.wake()
 
     def release(self, run: Run) -> None:
         del self.runs[run.record.id]
+        self.reported.pop(run.record.id, None)
+        self.notifier.forget(run.record)
         self._let_go(run.journal)
         while len(self.launched) > 2 * MAX_BATCH:
             del self.launched[next(iter(self.launched))]
@@ -13535,7 +13935,7 @@ class Owner:
 
     async def _take_over(self, agent_id: str) -> Journal:
         self.open()
-        deadline = time.monotonic() + 15 * GRACE_S
+        deadline = loop.now() + 15 * GRACE_S
         while True:
             if agent_id in self.runs and not self.runs[agent_id].record.is_live:
                 await self.runs[agent_id].released
@@ -13548,7 +13948,7 @@ class Owner:
                     journal.commit(Owned(self.id))
                     self._keep(journal)
                     return journal
-            if record.is_live or time.monotonic() > deadline:
+            if record.is_live or loop.now() > deadline:
                 state = record.status.value if record.is_live else "in use"
                 raise Busy(f"{record.label} is {state}; wait for it first")
             await sleep(POLL_S / 5)
@@ -13738,9 +14138,12 @@ async def _forget_references(removed: set[str]) -> None:
                     remove_file(path)
 
 
+KEPT_BY_AGE = ("owners", "sessions", "errands", "tasks")
+
+
 async def _remove_leftovers(days: float) -> None:
     await empty_trash()
-    for path in (state_path(kind, name) for kind in ("owners", "sessions") for name in list_folder(state_path(kind))):
+    for path in (state_path(kind, name) for kind in KEPT_BY_AGE for name in list_folder(state_path(kind))):
         await yield_if_overdue()
         if seconds_since_change(path) > max(days, 1) * DAY_S and not is_held(path) and not load(path).get("on"):
             remove_file(path)
@@ -13820,7 +14223,10 @@ class Order(NamedTuple):
     parent: Run | None = None
     may_choose_model: bool = False
     branch: str = ""
-    name: str = ""  # of the batch
+    detach: bool = False
+    name: str = ""  # these are the batch's
+    max_tokens: int = 0
+    max_cost_usd: float = 0
 
 
 class Start(NamedTuple):
@@ -13901,24 +14307,27 @@ async def begin_runs(owner: Owner, starts: Sequence[Start], parent: Run | None, 
         for journal in new:
             remove_folder(journal.path())
         raise
+    if parent:
+        parent.journal.add(Delegated([start.journal.record.id for start in starts]))
     runs = [Run(owner, journal, plan, parent, slots.get(journal)) for journal, plan, *_ in starts]
     for run in runs:
         owner.start(run)
     return runs
 
 
-async def next_plan(record: Record, planner: Planner) -> Plan:
+async def next_plan(owner: Owner, record: Record, planner: Planner) -> Plan:
     """For a new run of an ended agent, under today's config."""
-    plan = await planner.plan(record.task)
+    batch = owner.record(record.launch.batch)
+    plan = (await planner.plan(record.task))._replace(is_costed=bool(batch and batch.task.max_cost_usd))
     if record.conversation_id:
         return plan._replace(routes=[record.run.route])
-    return await planner.route(plan, "cost")
+    return await planner.route(plan, "cost", can_wait=True)
 
 
 async def continue_agent(owner: Owner, agent_id: str, message: str, parent: Run | None) -> None:
     refuse_under_an_agent()
     async with owner.holding(agent_id) as journal:
-        plan = await next_plan(journal.record, owner.planner())
+        plan = await next_plan(owner, journal.record, owner.planner())
         await begin_runs(owner, [Start(journal, plan, message=message)], parent, may_queue=True)
 
 
@@ -13957,18 +14366,20 @@ class Launch:
 
     async def _plan_all(self) -> None:
         order = self._order
+        is_costed = bool(order.max_cost_usd or (order.parent and order.parent.plan.is_costed))
+        can_wait = (order.is_batch or order.detach) and not order.parent
         async for at in paced(dependency_order(order.tasks)):
-            task = order.tasks[at]._replace(branch=order.branch)
+            task = order.tasks[at]._replace(branch=order.branch, detach=order.detach)
             with blaming(task.name, at, is_batch=order.is_batch):
                 is_hidden = [self._is_out_of_sight(given, task) for given in task.depends_on]
                 if order.pick or order.branch or any(is_hidden):
                     task = task._replace(isolation="worktree")
-                plan = await self._planner.plan(task)
+                plan = (await self._planner.plan(task))._replace(is_costed=is_costed)
                 plan = self._plans[at] = await self._on_its_branch(plan) if order.branch else plan
                 if (task.model or task.effort) and not self._may_choose_model(plan):
                     raise Error("model and effort need the user's consent: see model-selection-mode, or leave them out")
                 if not self._keyed(at):
-                    self._plans[at] = await self._planner.route(plan, self._branch(task))
+                    self._plans[at] = await self._planner.route(plan, self._branch(task), can_wait=can_wait)
 
     async def _on_its_branch(self, plan: Plan) -> Plan:
         """With the commit that the branch grows from, should it not exist yet."""
@@ -14017,14 +14428,16 @@ class Launch:
         record = self._owner.record(keyed_agent(plan.root, plan.task.key)) if plan.task.key else None
         if not record:
             return None
-        earlier = record.task._replace(queue=plan.task.queue, base_commit=plan.task.base_commit)
+        earlier = record.task._replace(
+            queue=plan.task.queue, detach=plan.task.detach, base_commit=plan.task.base_commit
+        )
         if to_json(earlier) != to_json(plan.task):
             raise Error(f"the key {plan.task.key!r} belongs to {record.label}, which had other arguments")
         return None if record.status in (Status.ERRORED, Status.STOPPED, Status.SKIPPED) else record
 
     async def _resume(self, at: int, journal: Journal) -> None:
         if journal.record.status is Status.INTERRUPTED:
-            self._starts[at] = Start(journal, await next_plan(journal.record, self._planner))
+            self._starts[at] = Start(journal, await next_plan(self._owner, journal.record, self._planner))
 
     async def _commit(self) -> tuple[list[str], set[str]]:
         order, ids, reused = self._order, [], set()
@@ -14033,8 +14446,11 @@ class Launch:
             ids.append(record.id if record else self._new_id(self._plans[at]))
             if record:
                 reused.add(record.id)
+        launches = {at: self._launched(plan, ids) for at, plan in self._plans.items()}
+        optional = {each for launched in launches.values() for each in launched.optional}
+        needed = {each for launched in launches.values() for each in set(launched.depends_on) - set(launched.optional)}
         for at, plan in self._plans.items():
-            launched = self._launched(plan, ids)
+            launched = launches[at]._replace(may_fail=ids[at] in optional and ids[at] not in needed)
             if ids[at] not in reused:
                 self._starts[at] = Start(Journal(ids[at]), plan, [launched, Owned(self._owner.id)])
             elif at in self._starts:  # a task that it depends on may have been launched anew
@@ -14048,7 +14464,7 @@ class Launch:
                 remove_folder(batch.path())
             raise
         for run in runs:
-            run.batch = runs if order.fail_fast else ()
+            run.siblings = runs if order.fail_fast else ()
         if batch:
             Batch(self._owner, batch, order.parent).follow(order.branch)
         return ids, reused
@@ -14074,9 +14490,8 @@ class Launch:
         if order.name in self._positions:
             raise Error(f"the batch and a task are both named {order.name!r}")
         self._insist_on_free_name(order.name, root)
-        return new_batch(
-            self._owner, self.batch_id, Task("", root, order.name, branch=order.branch), members, order.parent
-        )
+        terms = from_json(Task, order._asdict() | {"prompt": "", "cwd": root})
+        return new_batch(self._owner, self.batch_id, terms, members, order.parent)
 
     def _insist_on_free_name(self, name: str, root: str) -> None:
         holder = self._owner.record(named_agent(root, name)) if name else None
@@ -14370,6 +14785,10 @@ class Batch:
         self._is_closing = False
         self.is_news = True
 
+    @property
+    def overrun(self) -> str:
+        return overrun(self.record.task, self.record.runs)
+
     def follow(self, branch: str, *, force: bool = False) -> None:
         """Until its agents have ended and, if there is a branch, until their work has landed."""
         self.is_news = bool(branch)
@@ -14417,7 +14836,11 @@ class Batch:
         Fiber(self._end(failure))  # a new one, so that no cancellation can reach it
 
     async def _end(self, failure: Failure | None) -> None:
+        if failure and failure.kind == "incomplete" and self.overrun:
+            failure = Failure("budget", f"{self.overrun}; resume it with a larger budget")
         await self.journal.end(ending_for(failure))
+        if not self.parent and (self.record.work.branch or not self.is_news):
+            self.owner.notifier.tell("ended", self.record)
         if self.is_news:
             (self.parent or self.owner).inbox[self.record.id, self.record.run.number] = self.record
         for future in (*self.landings.values(), self.ended):
@@ -14425,31 +14848,34 @@ class Batch:
         self.owner.release_batch(self)
 
 
-async def resume(owner: Owner, record: Record, parent: Run | None) -> list[Run]:
-    """Continue what was cut short, and start what never ran. What has ended by itself is left as it is."""
+async def resume(owner: Owner, record: Record, parent: Run | None, terms: Json) -> int:
+    """Continue what was cut short, and start what never ran; returns how many. The terms replace the launch's."""
     refuse_under_an_agent()
     if record.is_live:
-        return []
+        raise Busy(f"{record.label} is {record.status.value}, so there is nothing to resume; wait for it")
+    if record.is_batch and (cause := overrun(record.task._replace(**terms), record.runs)):
+        raise Error(f"{cause}; give a larger budget")
     owner.open()
     await remove_abandoned_copies(owner)
     async with AsyncExitStack() as held:
-        whole = await held.enter_async_context(owner.holding(record.id)) if record.is_batch else None
+        whole = await held.enter_async_context(owner.holding(record.id))
+        if terms:
+            whole.commit(record.launch._replace(task=record.launch.task | terms))
         planner, starts = owner.planner(), list[Start]()
         async for agent_id in paced(record.launch.members or [record.id]):
             if (member := owner.record(agent_id)) and is_resumable(member):
                 with suppress(Busy):  # another server has just taken it up
-                    journal = await held.enter_async_context(owner.holding(agent_id))
-                    starts.append(Start(journal, await next_plan(journal.record, planner)))
-        if whole:
-            whole.commit(RunBegan(), Admitted())
-        runs = await begin_runs(owner, starts, parent, may_queue=True)
-        if whole:
+                    journal = await held.enter_async_context(owner.holding(agent_id)) if record.is_batch else whole
+                    starts.append(Start(journal, await next_plan(owner, journal.record, planner)))
+        await begin_runs(owner, starts, parent, may_queue=True)
+        if record.is_batch:
+            whole.add(RunBegan(), Admitted())
             Batch(owner, whole, parent).follow(whole.record.work.branch)
-        return runs
+        return len(starts)
 
 
 def is_resumable(record: Record) -> bool:
-    return record.status in (Status.INTERRUPTED, Status.SKIPPED) or record.run.end.kind in ("budget", "rate_limit")
+    return record.status in (Status.INTERRUPTED, Status.SKIPPED) or record.run.end.kind in PASSING_KINDS
 
 
 async def start_merge(owner: Owner, record: Record, parent: Run | None, branch: str, *, force: bool) -> Batch:
@@ -14478,6 +14904,64 @@ async def start_merge(owner: Owner, record: Record, parent: Run | None, branch: 
     else:
         batch.merge(merge_agents_work(owner, record.id, parent, batch.journal))
     return batch
+
+
+# ---- Detached owners -------------------------------------------------------------------------------------------------
+# Work that is to outlive its host gets a process of its own, started from the host's, so with its environment. That
+# takes one order on stdin, answers on stdout, and exits when the work has ended.
+
+
+class Started(NamedTuple):
+    ids: Sequence[str]
+    reused: Sequence[str] = ()  # those that a key found
+    batch_id: str = ""
+
+
+async def launch_here(owner: Owner, order: Order) -> Started:
+    launch = Launch(owner, order)
+    ids, reused = await launch.carry_out()
+    return Started(ids, list(reused), launch.batch_id)
+
+
+async def ask_detached_owner(request: Json) -> Any:
+    import subprocess
+
+    def exchange(line: socket.socket) -> None:
+        line.sendall(process.communicate(json.dumps(request).encode())[0])
+
+    refuse_under_an_agent()
+    log, reply = os.path.join(make_folder(state_path()), "detached.log"), bytearray()
+    with open(log, "ab", opener=open_private) as errors:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+        process = start_detached([*own_command(), "detached"], **pipes)
+    await Stream(in_thread(exchange), reply.extend).closed
+    answer = json.loads(reply or b"{}")
+    if "result" not in answer:
+        raise Error(
+            answer.get("error") or f"no detached owner could be started: {last_lines(to_text(read_bytes(log)), 300)}"
+        )
+    return answer["result"]
+
+
+async def serve_detached(owner: Owner) -> None:
+    owner.is_detached = True
+    request, stopped = json.loads(sys.stdin.buffer.read()), Future[None]()
+    reply: Json
+    try:
+        if "resume" in request:
+            reply = {"result": await resume(owner, owner.find(request["resume"], ""), None, request["terms"])}
+        else:
+            tasks = [from_json(Task, task) for task in request["tasks"]]
+            reply = {"result": await launch_here(owner, from_json(Order, request | {"tasks": tasks}))}
+    except (Error, OSError) as error:
+        reply = {"error": explain_error(error)}
+    with suppress(OSError), open(os.dup(1), "wb") as launcher, open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), 1)
+        launcher.write(json.dumps(reply).encode())
+    catch_stop_signals(stopped)
+    Fiber(owner.idle()).then(partial(stopped.resolve, None))
+    await stopped
+    await finish_deleting()
 
 
 # ---- The merge queue -------------------------------------------------------------------------------------------------
@@ -14875,6 +15359,8 @@ class Call:
         self.is_cancelled = False
         self.is_person = False  # at a terminal
         self.session = ""  # the host's conversation, where it is known
+        self.may_become_task = False  # then a long wait does not hold the host up
+        self.waits_for: Json | None = None  # once it does wait: the arguments of a `wait` that would do the same
         self.see_through: Callable[[Sequence[str]], Awaitable[object]] | None = None  # a terminal's way to wait
         self.ask_person: Callable[[str, str], Awaitable[bool | None]] | None = None
 
@@ -14895,6 +15381,26 @@ class Call:
             raise Error(f"{record.label} is not one of your delegates")
         return record
 
+    def open_errand(self, record: Record) -> None:
+        if self.parent:
+            return
+        self.owner.open()  # so that others can tell whether we are still there to hear of it
+        Errand(record.id, self.project, self.owner.id, self.session).save()
+        if record.owner != self.owner.id:
+            self.owner.adopt(record)
+
+    def note_reported(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.status is not Status.INTERRUPTED:
+                close_errand(record.id)
+        unreported = {agent_id for agent_id, _ in self.inbox}
+        for batch in self.owner.records({record.launch.batch for record in records}):
+            members = batch.launch.members
+            if batch.status is not Status.INTERRUPTED and not batch.work.branch and unreported.isdisjoint(members):
+                live = (each.is_live for each in map(self.owner.record, reversed(members)) if each)
+                if not batch.is_live or not any(live):
+                    close_errand(batch.id)
+
     def cancel(self) -> None:
         self.is_cancelled = True
         self.owner.wake()
@@ -14912,44 +15418,71 @@ class Waiter:
         for record in self._owner.records(self._awaited):
             if self._ids is not None:
                 self._ids.update(dict.fromkeys(record.launch.members))
-        self._foreign = [
-            each for each in self._ids or () if each not in self._owner.runs and each not in self._owner.batches
-        ]
+        ours = self._owner.runs.keys() | self._owner.batches.keys()
+        self._foreign = [each for each in (self._adopt() if ids is None else self._ids or ()) if each not in ours]
+        self._elsewhere: list[Record] = []
         self._for_all = for_all
         self._verbose = verbose
 
-    async def wait(self, seconds: float, offset: int = 0, budget: int = REPLY_BUDGET) -> Json:
-        deadline = min(self._call.deadline, time.monotonic() + seconds)
-        while not (is_over := self._is_over()) and not self._call.is_cancelled and time.monotonic() < deadline:
-            pause = deadline - time.monotonic()
-            await ends_within(min(pause, POLL_S) if self._elsewhere() else pause, self._owner.next_change())
-        return {} if self._call.is_cancelled else self._report(offset, budget, timed_out=not is_over)
+    def _adopt(self) -> Iterable[str]:
+        """Any host of a project may pick up its detached work."""
+        owner = self._owner
+        if self._call.parent:
+            return ()
+        if not self._call.is_person:
+            for record in detached_work(owner, self._call.project):
+                owner.adopt(record)
+        return owner.adopted
 
-    def _elsewhere(self) -> list[Record]:
-        """The live agents that another server drives. We hear nothing of those, so we must look."""
-        records = [record for record in self._owner.records(self._foreign) if record.is_live]
-        self._foreign = [record.id for record in records]
-        return records
+    async def wait(self, seconds: float, offset: int = 0, budget: int = REPLY_BUDGET) -> Json:
+        call, owner = self._call, self._owner
+        call.waits_for = without_empty({"agent_ids": self._awaited, "all": self._for_all, "verbose": self._verbose})
+        deadline = min(call.deadline, time.monotonic() + seconds)
+        owner.open_waits += not call.parent
+        try:
+            while not (is_over := self._is_over()) and not call.is_cancelled and time.monotonic() < deadline:
+                pause = deadline - time.monotonic()
+                if self._foreign:
+                    pause = min(pause, POLL_S * max(1, len(self._foreign) / 100))
+                await ends_within(pause, owner.next_change())
+        finally:
+            owner.open_waits -= not call.parent
+        return {} if call.is_cancelled else self._report(offset, budget, timed_out=not is_over)
+
+    def _look_elsewhere(self) -> None:
+        """We hear nothing of the agents that another server drives, so we must look."""
+        owner, records = self._owner, self._owner.records(self._foreign)
+        delegates = (each for record in records if record.is_live for each in record.run.delegates)
+        records += owner.records(set(delegates).difference(self._foreign))
+        for record in records:
+            if not record.is_live and record.id in owner.adopted:
+                del owner.adopted[record.id]
+                owner.reported.pop(record.id, None)
+                owner.inbox[record.id, record.run.number] = record
+        self._elsewhere = [record for record in records if record.is_live]
+        self._foreign = [record.id for record in self._elsewhere]
 
     def _live(self) -> Iterator[Record]:
         landings = (batch.record for batch in self._owner.batches.values() if batch.is_news)
-        records = itertools.chain((run.record for run in self._owner.runs.values()), landings)
+        records = itertools.chain((run.record for run in self._owner.runs.values()), landings, self._elsewhere)
         return (record for record in records if record.is_live and self._call.may_see(record))
 
     def _parked(self) -> list[Record]:
         if self._call.parent:  # only the host can answer, so a delegating agent just waits on
             return []
-        runs = self._owner.parked.values()
-        if self._ids is None:
-            return [run.record for run in runs if self._for_all or run.record.run.requests.keys() - run.broker.reported]
-        ours = [run.record for run in runs if not self._ids.keys().isdisjoint(run.lineage)]
-        return ours + [record for record in self._elsewhere() if record.run.requests and record not in ours]
+        runs, reported = self._owner.parked.values(), self._owner.reported
+        parked = [run.record for run in runs if self._ids is None or not self._ids.keys().isdisjoint(run.lineage)]
+        parked += [record for record in self._elsewhere if record.run.requests and record not in parked]
+        if self._ids is None and not self._for_all:
+            return [record for record in parked if record.run.requests.keys() - reported.get(record.id, ())]
+        return parked
 
     def _has_ended(self, agent_id: str) -> bool:
         record = self._owner.record(agent_id)
         return not record or not record.is_live
 
     def _is_over(self) -> bool:
+        self._look_elsewhere()
         if self._parked():
             return True
         if self._ids is None:
@@ -14980,9 +15513,11 @@ class Waiter:
         room = budget + 1_000 - size_of(reply)
         ends = reply["finished"] = fitting([self._end_record(record, room) for record in ended[:MAX_ROWS]], room)
         for record in parked[: len(requests)]:
-            mark_shown(self._owner, record, is_reported=True)
+            mark_shown(self._owner, record)
+            self._owner.reported[record.id] = set(record.run.requests)
         for record in ended[: len(ends)]:
             self._call.inbox.pop((record.id, record.run.number), None)
+        self._call.note_reported([*ended[: len(ends)], *([batch] if batch else [])])
         reply["more"] = len(ended) - len(ends) + len(parked) - len(requests) or None
         if self._ids and len(ends) < len(ended):
             reply["next_offset"] = offset + len(ends)
@@ -15015,11 +15550,21 @@ class Waiter:
         return without_empty({"message": "nothing new, and nothing is running", "last_ended": list(map(brief, last))})
 
 
-def mark_shown(owner: Owner, record: Record, *, is_reported: bool = False) -> None:
+def mark_shown(owner: Owner, record: Record) -> None:
     if run := owner.parked.get(record.id):
         run.broker.shown.update(record.run.requests)
-        if is_reported:
-            run.broker.reported.update(record.run.requests)
+
+
+def detached_work(owner: Owner, project: str) -> list[Record]:
+    """What has yet to be reported of it, live or not."""
+    records = owner.records(errand.id for errand in errands() if errand.project == project)
+    return [record for record in records if record.task.detach and record.owner != owner.id]
+
+
+def news_for_the_user(owner: Owner, record: Record) -> Json:
+    if record.is_batch:
+        return brief(record) | batch_report(owner, record) | without_empty({"error": record.run.end.message})
+    return live_entry(record) if record.is_live else end_record(record, verbose=False)
 
 
 # ---- Notes and the orchestration mode --------------------------------------------------------------------------------
@@ -15141,7 +15686,7 @@ SECONDS = {"type": "number", "minimum": 0}
 OFFSET = {"type": "integer", "minimum": 0, "maximum": 2**53}
 AMOUNT = {"type": "number", "exclusiveMinimum": 0}
 NAMES = {**STRINGS, "maxItems": 1000}
-WAIT_S = about(SECONDS, "Also wait for the result")
+WAIT_S = about(SECONDS, "Also wait for the result; 86400 sees it through")
 LAUNCH_ARGUMENTS = {
     "prompt": about(TEXT, "The whole task; it sees nothing else"),
     "task_category": about(one_of(*CATEGORIES), "Picks the model"),
@@ -15171,19 +15716,21 @@ LAUNCH_ARGUMENTS = {
     "key": about({**TEXT, "maxLength": 200}, "A repeat returns the same agent"),
     "timeout_s": AMOUNT,
     "max_cost_usd": AMOUNT,
+    "max_tokens": COUNT,
 }
+DETACH = about(BOOLEAN, "Outlive this session")
 TASK_SCHEMA = closed_object({**LAUNCH_ARGUMENTS, "depends_on": {**STRINGS, "maxItems": MAX_BATCH}}, "prompt")
 BRANCH = {**TEXT, "maxLength": 200}
 
 
-def refuse_branch_to_agents(call: Call, branch: str) -> None:
-    if branch and (call.parent or runs_under_an_agent()):
-        raise Error("only the host may land work on a branch")
+def refuse_to_agents(call: Call, *arguments: object) -> None:
+    if any(arguments) and (call.parent or runs_under_an_agent()):
+        raise Error("only the host may land work on a branch, or detach it")
 
 
 async def start(call: Call, order: Order) -> tuple[list[Record], set[str], str]:
     """Returns the agents, the ids of those that a key found, and the id of the batch."""
-    refuse_branch_to_agents(call, order.branch)
+    refuse_to_agents(call, order.branch, order.detach)
     tasks = []
     async for at, task in paced(enumerate(order.tasks)):
         with blaming(task.name, at, is_batch=order.is_batch):
@@ -15191,20 +15738,25 @@ async def start(call: Call, order: Order) -> tuple[list[Record], set[str], str]:
             tasks.append(await delegated(located, call.parent.plan) if call.parent else located)
     may_choose = call.is_person or override_window(call.project) > 0
     order = order._replace(tasks=tasks, parent=call.parent, may_choose_model=may_choose)
-    launch = Launch(call.owner, order)
-    ids, reused = await launch.carry_out()
-    return call.owner.records(ids), reused, launch.batch_id
+    if order.detach:
+        started = Started(*await ask_detached_owner(to_json(order) | {"tasks": list(map(to_json, tasks))}))
+    else:
+        started = await launch_here(call.owner, order)
+    for record in call.owner.records([started.batch_id or started.ids[0]]):
+        call.open_errand(record)
+    return call.owner.records(started.ids), set(started.reused), started.batch_id
 
 
 async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json, budget: int = REPLY_BUDGET) -> Json:
     if not arguments.get("wait_s"):
         return reply
-    return reply | await Waiter(call, ids, for_all=True).wait(arguments["wait_s"], budget=budget)
+    seconds = float("inf") if call.may_become_task and arguments["wait_s"] > TASK_AFTER_S else arguments["wait_s"]
+    return reply | await Waiter(call, ids, for_all=True).wait(seconds, budget=budget)
 
 
-@tool("launch_agent", "Start an agent on a task.", {**LAUNCH_ARGUMENTS, "wait_s": WAIT_S}, "prompt")
+@tool("launch_agent", "Start an agent on a task.", {**LAUNCH_ARGUMENTS, "detach": DETACH, "wait_s": WAIT_S}, "prompt")
 async def launch_agent(call: Call, arguments: Json) -> Json:
-    [record], reused, _ = await start(call, Order([from_json(Task, arguments)]))
+    [record], reused, _ = await start(call, Order([from_json(Task, arguments)], detach=arguments.get("detach", False)))
     run = call.owner.runs.get(record.id)
     if run and record.status is Status.PROCESSING and not arguments.get("wait_s"):
         await ends_within(5 * GRACE_S, run.routed)  # at once, except the first time that a CLI is used
@@ -15230,6 +15782,9 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
         "resume": about(TEXT, "Instead of tasks: a batch or agent that was cut short"),
         "fail_fast": about(BOOLEAN, "After a failure start no more"),
         "pick": about(one_of("smallest_diff", "first_valid"), "Run as rivals in copies; name a winner"),
+        "max_tokens": about(COUNT, "For the whole batch, as is max_cost_usd"),
+        "max_cost_usd": AMOUNT,
+        "detach": DETACH,
         "wait_s": WAIT_S,
     },
 )
@@ -15270,11 +15825,18 @@ async def launch_agents(call: Call, arguments: Json) -> Json:
 
 
 async def _resume(call: Call, arguments: Json) -> Json:
-    for name in sorted(arguments.keys() - {"resume", "wait_s"}):
+    terms = without(arguments, "resume", "wait_s")
+    for name in sorted(terms.keys() - {"max_tokens", "max_cost_usd", "detach"}):
         raise Error(f"resume goes on as the launch said, and takes no {name}")
     record = call.find(arguments["resume"])
-    resumed = await resume(call.owner, record, call.parent)
-    reply = {"batch_id" if record.is_batch else "agent_id": record.id, "resumed": len(resumed)}
+    is_detached = terms.get("detach", record.task.detach)
+    refuse_to_agents(call, is_detached, record.work.branch)
+    if is_detached:
+        count = await ask_detached_owner({"resume": record.id, "terms": terms})
+    else:
+        count = await resume(call.owner, record, call.parent, terms)
+    call.open_errand(call.find(record.id))
+    reply = {"batch_id" if record.is_batch else "agent_id": record.id, "resumed": count}
     return await then_wait(call, arguments, [record.id], reply)
 
 
@@ -15294,7 +15856,7 @@ async def _resume(call: Call, arguments: Json) -> Json:
 async def wait(call: Call, arguments: Json) -> Json:
     ids = [call.find(reference).id for reference in arguments.get("agent_ids", ())] or None
     waiter = Waiter(call, ids, for_all=arguments.get("all", False), verbose=arguments.get("verbose", False))
-    return await waiter.wait(arguments.get("timeout_s", DAY_S), arguments.get("offset", 0))
+    return await waiter.wait(arguments.get("timeout_s", float("inf")), arguments.get("offset", 0))
 
 
 @tool(
@@ -15328,6 +15890,7 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
     if record.is_live:
         mark_shown(call.owner, record)
         return live_entry(record) | more | {"idle_seconds": round(time.time() - record.run.active)}
+    call.note_reported([record])
     end = end_record(record, verbose=arguments.get("verbose", False))
     return end | more | without_empty({"winner": contest_result(call.owner, record).get("winner")})
 
@@ -15364,19 +15927,39 @@ async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
     "message",
 )
 async def send_message(call: Call, arguments: Json) -> Json:
-    agent_id = call.find(arguments["agent_id"]).id
+    record = call.find(arguments["agent_id"])
     message = {"message": arguments["message"], "interrupt": arguments.get("interrupt", False)}
+    if record.is_batch:
+        members = [each for each in call.owner.records(record.launch.members) if each.is_live]
+        if not members:
+            raise Error(f"no agent of the batch {record.label} is live; name one to continue it")
+        await together(*(command_owner(call.owner, each, "send", message) for each in members))
+    else:
+        await _send_or_continue(call, record.id, message)
+    return await then_wait(call, arguments, [record.id], {"agent_id": record.id, "status": "sent"})
+
+
+async def _send_or_continue(call: Call, agent_id: str, message: Json) -> None:
     for tries_left in (2, 1, 0):  # another call may take it up while we look
         record = call.find(agent_id)
         if record.is_live and not (await command_owner(call.owner, record, "send", message)).get("has_ended"):
-            break
+            return
         try:
-            await continue_agent(call.owner, agent_id, arguments["message"], call.parent)
-            break
+            await continue_agent(call.owner, agent_id, message["message"], call.parent)
+            call.open_errand(call.find(agent_id))
+            return
         except Busy:
             if not tries_left:
                 raise
-    return await then_wait(call, arguments, [agent_id], {"agent_id": agent_id, "status": "sent"})
+
+
+def asker_in(call: Call, record: Record, request_id: str) -> Record:
+    """Of a batch: the one agent that has this request open."""
+    members = call.owner.records(record.launch.members)
+    asking = [each for each in members if (request_id in each.run.requests if request_id else each.run.requests)]
+    if len(asking) > 1:
+        raise Error(f"several agents of {record.label} have such a request; name one")
+    return asking[0] if asking else record
 
 
 @tool(
@@ -15394,7 +15977,7 @@ async def send_message(call: Call, arguments: Json) -> Json:
     "decision",
 )
 async def respond_permission(call: Call, arguments: Json) -> Json:
-    record = call.find(arguments["agent_id"])
+    record = asker_in(call, call.find(arguments["agent_id"]), arguments.get("request_id", ""))
     response = from_json(Response, arguments | {"is_allowed": arguments["decision"] == "allow"})
     response = response._replace(remember=arguments.get("scope") == "agent", by_person=call.is_person)
     request = record.run.requests.get(response.request_id or next(iter(record.run.requests), ""))
@@ -15414,9 +15997,10 @@ async def respond_permission(call: Call, arguments: Json) -> Json:
         raise Error(f"{record.label} has ended, so it has no open request")
     reply = {"agent_id": record.id, "request_id": request.request_id}
     reply["decision"] = "allow" if response.is_allowed else "deny"
-    top = next((each for each in record.launch.ancestors[:1] if each in call.owner.runs), record.id)
-    landing = (batch.record.id for batch in call.owner.batches.values() if top in batch.landings)
-    return await then_wait(call, arguments, [next(landing, top)], reply)
+    top = next((each for each in call.owner.records(record.launch.ancestors[:1]) if each.is_live), record)
+    landings = [batch.record for batch in call.owner.batches.values() if top.id in batch.landings]
+    landings += (each for each in call.owner.records([top.launch.batch]) if each.is_live and each.work.branch)
+    return await then_wait(call, arguments, [[*landings, top][0].id], reply)
 
 
 @tool("kill_agent", "Stop an agent or a batch, and all that it started.", {"agent_id": TEXT}, "agent_id")
@@ -15429,12 +16013,13 @@ async def kill_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
     members = call.owner.records(record.launch.members)
     await together(*(kill(each) for each in (record, *reversed(members))))
+    close_errand(record.id)
     return {"agent_id": record.id, "status": call.find(record.id).status.value}
 
 
 @tool(
     "list_agents",
-    "This session's agents, and interrupted ones.",
+    "This session's agents, and interrupted or detached ones.",
     {"history": about(OFFSET, "Also this many past agents of the project"), "offset": OFFSET},
     hints=READ_ONLY,
 )
@@ -15445,11 +16030,14 @@ async def list_agents(call: Call, arguments: Json) -> Json:
     earlier = (agent_id for agent_id in history(call.project) if agent_id not in owner.launched)
     past = list(itertools.islice(earlier, max(wanted, 200)))
     cut_short = [record.id for record in owner.records(past[wanted:]) if record.status is Status.INTERRUPTED]
-    ids = [*owner.launched, *past[:wanted], *cut_short]
+    detached = [each for record in detached_work(owner, call.project) for each in (record.id, *record.launch.members)]
+    ids = list(dict.fromkeys([*owner.launched, *past[:wanted], *cut_short, *detached]))
     rows = {}  # by position
     async for at in paced(range(offset, len(ids))):
         if (record := owner.record(ids[at])) and call.may_see(record):
-            rows[at] = brief(record) | without_empty({"unmerged": record.may_hold_work})
+            rows[at] = brief(record) | without_empty(
+                {"unmerged": record.may_hold_work, "batch_id": record.launch.batch}
+            )
         if len(rows) > MAX_ROWS:
             break
     agents = fitting(list(rows.values())[:MAX_ROWS], REPLY_BUDGET)
@@ -15489,11 +16077,12 @@ async def merge_agent(call: Call, arguments: Json) -> Json:
 
 async def _merge_and_wait(call: Call, record: Record, branch: str, *, force: bool) -> Json:
     branch = branch or record.task.branch
-    refuse_branch_to_agents(call, branch)
+    refuse_to_agents(call, branch)
     has_checks = distinct_checks([record, *call.owner.records(record.work.contains)])
     if not (branch or record.is_batch or (has_checks and record.work.awaits_merge and not force)):
         return await merge_agents_work(call.owner, record.id, call.parent, None)
     batch = await start_merge(call.owner, record, call.parent, branch, force=force)
+    call.open_errand(batch.record)
     if call.see_through:
         await call.see_through([batch.record.id])
     reply = without(await Waiter(call, [batch.record.id], for_all=True).wait(DAY_S), "finished", "more", "next_offset")
@@ -15514,7 +16103,8 @@ async def _merge_and_wait(call: Call, record: Record, branch: str, *, force: boo
 )
 async def rate_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments.pop("agent_id"))
-    await note_outcome(record, **arguments)
+    for each in call.owner.records(record.launch.members) or [record]:
+        await note_outcome(each, **arguments)
     return {"agent_id": record.id, "score": arguments["score"]}
 
 
@@ -15620,7 +16210,7 @@ class DelegatedTools:
 
 
 def new_owner() -> Owner:
-    return Owner(DelegatedTools())
+    return Owner(DelegatedTools(), news_for_the_user)
 
 
 # ---- MCP wire --------------------------------------------------------------------------------------------------------
@@ -15632,6 +16222,7 @@ STATELESS_REVISION = "2026-07-28"
 META = "io.modelcontextprotocol/"
 DEFAULT_WAIT_LIMIT_S = 50.0
 PROGRESS_S = 10.0
+TASK_AFTER_S = 2.0  # a task costs the host's model a turn, so a quick call does not become one
 PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 UNSUPPORTED_VERSION = -32022
 
@@ -15643,13 +16234,10 @@ class RpcError(Error):
 
 
 class InputRequired(Exception):
-    """The stateless way to ask a person: the client asks, and then repeats the call with the answer."""
+    """The stateless way to ask the host something: it repeats the call, with the answer."""
 
-    def __init__(self, subject: str, question: Json) -> None:
-        self.result = {
-            "resultType": "input_required",
-            "inputRequests": {subject: {"method": "elicitation/create", "params": question}},
-        }
+    def __init__(self, subject: str, request: Json) -> None:
+        self.result = {"resultType": "input_required", "inputRequests": {subject: request}}
 
 
 def object_in(holder: Json, key: str) -> Json:
@@ -15657,6 +16245,54 @@ def object_in(holder: Json, key: str) -> Json:
     if value is not None and not isinstance(value, dict):
         raise RpcError(INVALID_PARAMS, f"{key} must be an object")
     return value or {}
+
+
+class McpTasks:
+    """Waits that the host polls for in the background. A later server can take one up from its file."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._open: dict[str, tuple[Call, Future[tuple[bool, str]]]] = {}
+
+    def create(self, call: Call, answer: Future[tuple[bool, str]]) -> Json:
+        assert call.waits_for is not None
+        first = call.waits_for.get("agent_ids", ["any"])[0]  # the id is all that the model is told
+        task_id = f"{first}-{random_hex(3)}"
+        self._open[task_id] = call, answer
+        with suppress(OSError):
+            save(self._path(task_id), {"folder": call.folder, "arguments": call.waits_for})
+        return {"resultType": "task", **self._view(task_id, "working")}
+
+    async def get(self, task_id: str) -> Json:
+        if task_id not in self._open and (saved := load(self._path(task_id))):
+            call = Call(self._owner, saved["folder"], float("inf"))
+            self._open[task_id] = call, Fiber(tool_text(call, "wait", saved["arguments"]))
+        worked, text = False, "this wait is no longer known; list_agents shows what there is"
+        if task_id in self._open:
+            answer = self._open[task_id][1]
+            if not await ends_within(DEFAULT_WAIT_LIMIT_S, answer):
+                return self._view(task_id, "working")
+            if not self._open.pop(task_id, None):
+                return self._view(task_id, "cancelled")
+            worked, text = answer.result()
+        return self._view(task_id, "completed") | {
+            "result": {"resultType": "complete", **tool_result(text, worked=worked)}
+        }
+
+    def cancel(self, task_id: str) -> Json:
+        if task_id in self._open:
+            self._open.pop(task_id)[0].cancel()
+        return {}
+
+    @staticmethod
+    def _path(task_id: str) -> str:
+        return state_path("tasks", digest(task_id)[:32])
+
+    def _view(self, task_id: str, status: str) -> Json:
+        now = time.time()
+        made = now - min(seconds_since_change(self._path(task_id)), now)
+        view = {"taskId": task_id, "status": status, "ttlMs": None, "pollIntervalMs": 250}
+        return view | {"createdAt": iso_time(made), "lastUpdatedAt": iso_time(now)}
 
 
 class McpServer:
@@ -15667,10 +16303,12 @@ class McpServer:
         self._revision = ""
         self._client = ""
         self._capabilities: Json = {}
-        self._roots: Fiber[str] | None = None
+        self._roots: Fiber[Json] | None = None
         self._started_in = os.path.realpath(".")
         self._calls: dict[str, Call] = {}
         self._peer = Peer(self._send)
+        self._tasks = McpTasks(self.owner)
+        self._stateless_root = ""  # as last told
 
     async def serve(self) -> None:
         stopped: Future[None] = Future()
@@ -15751,7 +16389,12 @@ class McpServer:
             self._capabilities = object_in(parameters, "capabilities")
             return {"protocolVersion": self._revision, "serverInfo": identity, **greeting}
         if method == "server/discover" and revision:
+            greeting["capabilities"] = {"tools": {}, "extensions": {META + "tasks": {}}}
             result = {"supportedVersions": [STATELESS_REVISION], **greeting, **cacheable}
+        elif method == "tasks/get" and revision:
+            result = await self._tasks.get(str(parameters.get("taskId")))
+        elif method == "tasks/cancel" and revision:
+            result = self._tasks.cancel(str(parameters.get("taskId")))
         elif method == "tools/list":
             result = {"tools": list(map(self._listing, TOOLS.values())), **cacheable}
         elif method == "tools/call":
@@ -15778,13 +16421,20 @@ class McpServer:
             raise RpcError(INVALID_PARAMS, f"unknown tool {clip(str(name), 80)!r}{suggestion(str(name), TOOLS)}")
         call = self._calls[key] = Call(self.owner, "", self._wait_limit(meta))
         call.ask_person = partial(self._ask_person, parameters, meta)
-        done: Future[None] = Future()
+        capabilities, done = object_in(meta, META + "clientCapabilities"), Future[None]()
         if "progressToken" in meta:
             Fiber(self._report_progress(meta["progressToken"], call, done))
         try:
-            call.folder = await self._folder()
+            call.folder = await self._folder(parameters, capabilities)
             self._prepare(call, name, arguments, meta)
-            worked, text = await tool_text(call, name, arguments)
+            answer = Fiber(tool_text(call, name, arguments))
+            answer.then(ignore)  # its error is ours to raise
+            if META + "tasks" in object_in(capabilities, "extensions"):
+                call.may_become_task, call.deadline = True, float("inf")
+                while not await ends_within(TASK_AFTER_S, answer):
+                    if call.waits_for is not None:
+                        return self._tasks.create(call, answer)
+            worked, text = await answer
         except InputRequired as question:
             return question.result
         finally:
@@ -15817,19 +16467,25 @@ class McpServer:
             result = await self._peer.call(method, parameters, timeout)
         return result if isinstance(result, dict) else {}
 
-    async def _folder(self) -> str:
+    async def _folder(self, parameters: Json, stateless_capabilities: Json) -> str:
         """The host's project: where it started us, unless its roots say otherwise."""
         with suppress(OSError):
             os.chdir(self._started_in)  # it may have been deleted and made again
+        if "roots" in stateless_capabilities:  # then no change is announced, so each launch asks
+            if "roots" in (responses := object_in(parameters, "inputResponses")):
+                self._stateless_root = self._first_root(object_in(responses, "roots"))
+            elif not self._stateless_root or parameters["name"].startswith("launch_"):
+                raise InputRequired("roots", {"method": "roots/list"})
+            return self._stateless_root
         if "roots" not in self._capabilities:
             return self._started_in
-        self._roots = self._roots or Fiber(self._first_root())
-        return await self._roots
+        self._roots = self._roots or Fiber(self._request("roots/list", {}, 2 * GRACE_S))
+        return self._first_root(await self._roots)
 
-    async def _first_root(self) -> str:
+    def _first_root(self, reply: Json) -> str:
         from urllib.parse import unquote
 
-        roots = (await self._request("roots/list", {}, 2 * GRACE_S)).get("roots", ())
+        roots = reply.get("roots", ())
         uris = (re.fullmatch(r"(?s)file://(?:localhost)?(?:/(?=\w:))?(.*)", unquote(str(r.get("uri")))) for r in roots)
         paths = (uri[1] for uri in uris if uri)
         folders = [os.path.realpath(path) for path in paths if os.path.isdir(path)]
@@ -15847,7 +16503,7 @@ class McpServer:
         if META + "protocolVersion" not in meta:
             answer = await self._request("elicitation/create", question, ANSWER_TIMEOUT_S)
         elif not (answer := object_in(object_in(parameters, "inputResponses"), subject)):
-            raise InputRequired(subject, question)
+            raise InputRequired(subject, {"method": "elicitation/create", "params": question})
         is_ticked = object_in(answer, "content").get("allow", True) is True
         return {"accept": is_ticked, "decline": False}.get(answer.get("action", ""))
 
@@ -16029,12 +16685,16 @@ class Console:
 
     async def follow(self, ids: Sequence[str]) -> None:
         await self._follow(ids)
-        await self._follow(None)  # a delegate may outlive the agent that launched it
+        if self._call.owner.runs:
+            await self._follow(None)  # a delegate may outlive the agent that launched it
 
     async def _follow(self, ids: Sequence[str] | None) -> None:
-        while requests := (await Waiter(self._call, ids, for_all=True).wait(DAY_S)).get("permission_requested"):
+        while requests := (await Waiter(self._call, ids, for_all=True).wait(float("inf"))).get("permission_requested"):
             agent = requests[0]
             request = requests[0]["pending_permissions"][0]
+            if not self._is_asking and agent["id"] not in self._call.owner.runs:  # someone else may answer
+                await sleep(GRACE_S)
+                continue
             answer = await self._ask(agent, request) if self._is_asking else self.NOBODY_TO_ASK
             which = {"agent_id": agent["id"], "request_id": request["request_id"]}
             with suppress(Error):  # it has been answered from elsewhere
@@ -16051,7 +16711,7 @@ class Console:
         while request["request_id"] in self._call.find(agent["id"]).run.requests:
             if b"\n" in self._typed or self._keyboard.closed.done:
                 break
-            await owner.next_change()
+            await ends_within(GRACE_S, owner.next_change())
         typed = to_text(self._typed).strip()
         if is_question:
             return {"decision": "allow" if typed else "deny", "reason": typed}
@@ -16140,7 +16800,13 @@ def report(options: argparse.Namespace, data: object, lines: Iterable[str]) -> i
 @command(
     ("prompt", {"nargs": "?", "metavar": "PROMPT", "help": "the task; - reads it from stdin"}),
     ("--tasks", {"metavar": "FILE", "help": "a JSON list of tasks, or launch_agents arguments; flags are defaults"}),
-    *flags_for({"branch": about(BRANCH, "Land the work on it as commits"), **RUN_ARGUMENTS}),
+    *flags_for(
+        {
+            "branch": about(BRANCH, "Land the work on it as commits"),
+            "detach": about(BOOLEAN, "Return at once; the work outlives this terminal"),
+            **RUN_ARGUMENTS,
+        }
+    ),
     AS_JSON,
 )
 async def run_command(call: Call, options: argparse.Namespace) -> int:
@@ -16153,12 +16819,45 @@ async def run_command(call: Call, options: argparse.Namespace) -> int:
         order = _batch_in(options.tasks, flags)
     else:
         order = {"tasks": [{"prompt": text_or_stdin(options.prompt), **flags}]}
+    order |= without_empty({"branch": options.branch, "detach": options.detach})
     if options.tasks or options.branch:
-        reply = await call_tool(call, "launch_agents", order | without_empty({"branch": options.branch}))
-        ids = [*call.owner.launched, reply["batch_id"]]
+        reply = await call_tool(call, "launch_agents", order)
     else:
-        ids = [(await call_tool(call, "launch_agent", order["tasks"][0]))["agent_id"]]
-    return _report_ends(call, await _see_through(call, console, ids), options)
+        reply = await call_tool(call, "launch_agent", order.pop("tasks")[0] | order)
+    return await _follow_unless_detached(call, console, reply, options)
+
+
+async def _follow_unless_detached(call: Call, console: Console, reply: Json, options: argparse.Namespace) -> int:
+    record = call.find(reply.get("batch_id") or reply["agent_id"])
+    if record.task.detach:
+        show(f"detached: `{NAME} top` shows it, and `{NAME} wait {record.id}` has its result", to_stderr=True)
+        return report(options, reply, [record.id])
+    return await _report_when_ended(call, console, record, options)
+
+
+async def _report_when_ended(call: Call, console: Console, record: Record, options: argparse.Namespace) -> int:
+    # A launch has put its agents in the order of their tasks.
+    members = dict.fromkeys([*call.owner.launched, *record.launch.members] if record.is_batch else ())
+    return _report_ends(call, await _see_through(call, console, [*members, record.id]), options)
+
+
+@command(
+    AGENT,
+    *flags_for({name: LAUNCH_ARGUMENTS[name] for name in ("max_tokens", "max_cost_usd")} | {"detach": DETACH}),
+    AS_JSON,
+)
+async def resume_command(call: Call, options: argparse.Namespace) -> int:
+    """continue a batch or an agent that was cut short; nothing is done twice"""
+    console = Console(call)
+    terms = {name: getattr(options, name) for name in ("max_tokens", "max_cost_usd", "detach")}
+    reply = await call_tool(call, "launch_agents", {"resume": options.id, **terms})
+    return await _follow_unless_detached(call, console, reply, options)
+
+
+@command(AGENT, AS_JSON)
+async def wait_command(call: Call, options: argparse.Namespace) -> int:
+    """wait for a batch or an agent of any server, and print its result"""
+    return await _report_when_ended(call, Console(call), call.find(options.id), options)
 
 
 @command(
@@ -16185,13 +16884,14 @@ async def _see_through(call: Call, console: Console, ids: Sequence[str]) -> list
     following.then(lambda: stopped.resolve(None))
     await stopped
     if not following.done:
-        raise Error("interrupted; the agents are stopped, and their work so far is kept")
+        is_ours = call.owner.runs or call.owner.batches
+        cure = f"the agents are stopped, their work so far is kept, and `{NAME} resume {ids[-1]}` goes on"
+        raise Error(f"interrupted; {cure if is_ours else 'the work goes on'}")
     following.result()
-    for run in list(call.owner.runs.values()):
-        await run.released
-    for batch in list(call.owner.batches.values()):
-        await batch.ended
-    return [call.find(agent_id) for agent_id in ids]
+    await call.owner.idle()
+    records = call.owner.records(ids)
+    call.note_reported(records)
+    return records
 
 
 def _batch_in(path: str, flags: Json) -> Json:
@@ -16249,7 +16949,7 @@ def _report_ends(call: Call, records: Sequence[Record], options: argparse.Namesp
         lines[:0] = [f"winner: {contest.get('winner', 'none')}", *reasons]
     if options.json or lines:
         report(options, {"finished": ends, **contest, **landing} if batch else ends[0], lines)
-    if batch and batch.work.branch and batch.run.end.kind not in ("", "incomplete"):
+    if batch and batch.run.end.kind not in ("", "incomplete"):
         raise Error(batch.run.end.message)
     return int(records[-1].status is not Status.FINISHED)
 
@@ -16283,6 +16983,9 @@ async def ps_command(call: Call, options: argparse.Namespace) -> int:
     agents = await all_agents()
     blocks = agent_lines(agents, os.get_terminal_size().columns or 80 if sys.stdout.isatty() else 200)
     lines = list(itertools.chain(*blocks)) if agents else ["no agents are running"]
+    for record in call.owner.records(errand.id for errand in errands()):
+        if record.status is Status.INTERRUPTED:
+            lines.append(f"interrupted: {record.label} in {record.project}; `{NAME} resume {record.id}` goes on")
     return report(options, agents, lines + _unmerged_lines())
 
 
@@ -16325,7 +17028,7 @@ REASON: Option = ("--reason", {"help": "told to the agent; for a question, the a
 
 
 async def _decide(call: Call, options: argparse.Namespace, decision: str) -> int:
-    record = call.find(options.id)
+    record = asker_in(call, call.find(options.id), "")
     request = next(iter(record.run.requests.values()), None)
     if not request:
         raise Error(f"{record.label} has no open request")
@@ -16579,11 +17282,74 @@ def recap(project: str) -> str:
     return rename_tags("".join(f"\n{NAME}: {title}: {text}" for title, text in parts.items() if text))
 
 
+MAX_NEWS_CHARS = 400
+
+
+def open_requests(record: Record) -> Iterator[str]:
+    """Those of its agents and their delegates too."""
+    if record.is_live:
+        yield from (f"{record.id}/{request_id}" for request_id in record.run.requests)
+        for other in filter(None, map(load_record, (*record.launch.members, *record.run.delegates))):
+            yield from open_requests(other)
+
+
+class News:
+    """What one session has not heard of its errands. It is made of ids, statuses and the host's own names."""
+
+    def __init__(self, project: str, session: str, server: str) -> None:
+        self._session = session
+        self._errands: list[tuple[Errand, Record, bool]] = []
+        for errand in errands():
+            is_own = errand.server == server or errand.session == session
+            is_orphaned = errand.project == project and not is_held(owner_lock_path(errand.server))
+            if (is_own or is_orphaned) and (record := load_record(errand.id)):
+                self._errands.append((errand, record, is_own))
+
+    def _is_new(self, errand: Errand, facts: Iterable[str]) -> bool:
+        """Only once."""
+        new = {digest([self._session, fact])[:12] for fact in facts}.difference(errand.told)
+        if new:
+            errand._replace(told=[*errand.told, *new][-200:]).save()
+        return bool(new)
+
+    def for_a_prompt(self) -> str:
+        text = f"\n{NAME}: news, which wait with agent_ids has in full:"
+        items = ""
+        for errand, record, is_own in self._errands:
+            if len(text + items) > MAX_NEWS_CHARS - 150:  # the rest keeps for the next prompt
+                break
+            items += self._item(errand, record, is_own=is_own)
+        return rename_tags(text + items)[:MAX_NEWS_CHARS] if items else ""
+
+    def _item(self, errand: Errand, record: Record, *, is_own: bool) -> str:
+        label = f"{clip(record.task.name, 30)} ({record.id})" if record.task.name else record.id
+        if record.status is Status.INTERRUPTED:
+            is_new = self._is_new(errand, [f"interrupted {record.run.number}"])
+            return f" {label} was interrupted, and launch_agents with resume continues it." if is_new else ""
+        if not record.is_live:
+            close_errand(record.id)
+            return f" {label} has ended: {record.status.value}."
+        if self._is_new(errand, open_requests(record)):
+            return f" {label} has a request waiting."
+        return f" {label} is running, detached." if not is_own and self._is_new(errand, ["running"]) else ""
+
+    def for_a_stop(self) -> str:
+        own = ((errand, record) for errand, record, is_own in self._errands if is_own)
+        ids = [record.id for errand, record in own if self._is_new(errand, ["reminded"])]
+        if not ids:
+            return ""
+        advice = "Call wait for the result, unless the user does not want to wait. This is said once."
+        return (
+            f"{NAME}: you have not heard how {', '.join(abridged(ids, 10))} ended, and nothing will wake you. {advice}"
+        )
+
+
 class Hook:
     """One event from Claude Code, Codex or Gemini CLI. They name things differently, but mean the same."""
 
-    def __init__(self, payload: Json) -> None:
+    def __init__(self, payload: Json, owner: Owner | None) -> None:
         self._payload = payload
+        self._owner = owner  # none in a hook that runs as a command
         self._event = payload.get("hook_event_name", "")
         self.session = str(payload.get("session_id") or "")
         self._cwd = os.path.realpath(payload.get("cwd") or ".")
@@ -16603,7 +17369,12 @@ class Hook:
             return {}
         Ledger().drop_reservations(self._prefix)
         is_prompt = self._event in ("UserPromptSubmit", "BeforeAgent", "SessionStart")
-        return self._output(additionalContext=self._context()) if is_prompt else {}
+        news = News(checkout_root(self._cwd), self.session, self._owner.id if self._owner else "")
+        if is_prompt:
+            return self._output(additionalContext=self._context() + news.for_a_prompt())
+        will_be_woken = self._owner and self._owner.open_waits
+        reminder = news.for_a_stop() if self._event in ("Stop", "AfterAgent") and not will_be_woken else ""
+        return {"decision": "block", "reason": reminder} if reminder else {}
 
     def _output(self, **fields: str) -> Json:
         return {"hookSpecificOutput": {"hookEventName": self._event, **fields}}
@@ -16654,10 +17425,10 @@ class Hook:
         return f"{obstacle}; wait for that to end, or use send_message or kill_agent" if obstacle else ""
 
 
-async def answer_hook(payload: Json) -> str:
+async def answer_hook(payload: Json, owner: Owner | None = None) -> str:
     """Never fails: a broken install must not stand between the user and their assistant."""
     try:
-        answer = {} if os.environ.get("SUBAGENT_MCP_SUBAGENT") == "1" else await Hook(payload).answer()
+        answer = {} if os.environ.get("SUBAGENT_MCP_SUBAGENT") == "1" else await Hook(payload, owner).answer()
     except Exception as error:
         report_bug(error)
         return ""
@@ -16666,11 +17437,9 @@ async def answer_hook(payload: Json) -> str:
 
 # ---- Serving each host -----------------------------------------------------------------------------------------------
 
-# We could not ask this one for its roots under the stateless revision, so its probe is turned down.
-HANDSHAKE_HOSTS = ("claude-code",)
-RARE_TOOLS = ("list_agents", "rate_agent", "notes", "orchestration-mode", "model-selection-mode")
-# Just under the time after which each host gives up on a call, or moves on without it.
-WAIT_LIMITS_S = {"claude-code": 110.0, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
+RARE_TOOLS = ("list_agents", "rate_agent", "notes", "model-selection-mode")
+# Just under the time after which each host gives up on a call, unless `setup` has told it otherwise.
+WAIT_LIMITS_S = {"claude-code": DAY_S, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
 
 
 class HostServer(McpServer):
@@ -16680,24 +17449,19 @@ class HostServer(McpServer):
         """Claude Code shows the model only the name of a tool, until it asks, unless the tool says otherwise."""
         return offered.listing() | ({} if offered.name in RARE_TOOLS else {"_meta": {"anthropic/alwaysLoad": True}})
 
-    def _check_stateless(self, revision: Any, meta: Json, method: str) -> None:
-        if method == "server/discover" and object_in(meta, META + "clientInfo").get("name") in HANDSHAKE_HOSTS:
-            raise RpcError(UNKNOWN_METHOD, "use initialize")
-        super()._check_stateless(revision, meta, method)
-
     async def _call_tool(self, key: str, parameters: Json, meta: Json) -> Json | None:
         if parameters.get("name") != "hook":  # that is for the host's hooks, and not listed: no model calls it
             return await super()._call_tool(key, parameters, meta)
         payload = object_in(parameters, "arguments")
         self._session = str(payload.get("session_id") or self._session)
-        return tool_result(await answer_hook(payload))
+        return tool_result(await answer_hook(payload, self.owner))
 
     def _prepare(self, call: Call, name: str, arguments: Json, meta: Json) -> None:
         arguments.pop("wait_for_previous", None)  # Gemini CLI adds it
         if "threadId" in meta:  # Codex has moved on from its edit, and has no hook for one that failed
             Ledger().drop_reservations(reservation_prefix(str(meta["threadId"])))
         call.session = str(meta.get("threadId") or self._session)
-        if name == "orchestration-mode" and not call.session and "gemini" in self._client:
+        if not call.session and "gemini" in self._client:
             call.session = load(session_path(f"host {host_pid()}")).get("session", "")
 
     def _wait_limit(self, meta: Json) -> float:
@@ -16722,7 +17486,7 @@ def serve_mcp() -> None:
 # ---- Wiring into hosts -----------------------------------------------------------------------------------------------
 # Every change is worked out as text first, so it can be shown, compared and written whole.
 
-HOST_TIMEOUT_S = 960
+HOST_TIMEOUT_S = 86_460
 OLD_HOOKS = r"orchestration-(claude|claude-pretool|codex)\.js"
 # Codex and Gemini CLI keep such variables from a server unless its entry names them.
 PASSED_VARIABLES = word_list("""
@@ -16760,13 +17524,6 @@ class Edit(NamedTuple):
             return
         bom = before[:3] if before.startswith("\ufeff".encode()) else b""
         write_file(path, bom + self.new.encode(), mode=mode or (0o644 if purpose == "init" else 0o600), durable=True)
-
-
-def own_command() -> list[str]:
-    """Absolute, as a desktop app has a thin PATH; and never `-m`, which would import from the project's folder."""
-    started = os.path.abspath(sys.argv[0])
-    script = next((path for path in (started, started + ".exe") if os.path.isfile(path)), os.path.abspath(__file__))
-    return [sys.executable, script]
 
 
 def is_our_hook(handler: Any) -> bool:
@@ -17375,7 +18132,13 @@ def main() -> int:
     if words[0] == "hook" and not {"-h", "--help"} & set(words):
         run_hook(words[1:])
         return 0
-    options, owner = parse_command_line(words), new_owner()
+    owner = new_owner()
+    if words == ["detached"]:
+        leave_parent()
+        loop.run(serve_detached(owner))
+        owner.close()
+        return 0
+    options = parse_command_line(words)
 
     async def perform() -> int:
         call = Call(owner, os.path.realpath("."), float("inf"))

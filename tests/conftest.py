@@ -3,6 +3,7 @@ import shutil
 from functools import partial
 
 import pytest
+from lab.terminal import Terminal
 from lab.world import CLIS, PROVIDERS, REPOSITORY, World
 
 
@@ -89,6 +90,21 @@ def old_release(world, standin):
 @pytest.fixture
 def host(world):
     return world.serve()
+
+
+@pytest.fixture
+def terminal(world):
+    """Starts one of our commands, or another program, in tmux."""
+    need(shutil.which("tmux"), "tmux")
+    opened = []
+
+    def start(*words, columns=80, program=None):
+        opened.append(Terminal(world, [*(program or world.command), *map(str, words)], columns))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        each.close()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Many runs over four servers while servers and agents are killed, waits cancelled and journal writes torn.
 
+One run in five is part of a batch that lands on a branch, may be detached, meets a limit, and is resumed if need be.
+
 For a long run: scripts/sealed .tools/venv/bin/python tests/soak.py SEED RUNS
 """
 
@@ -30,21 +32,62 @@ class Soak:
         self.unfinished = {}
         self.samples = []
         self.most_slots = 0
+        self.jobs = {}  # the batches that have yet to be verified, and the branch of each
+        self.repository = world.write("../repository/log", "start\n").parent
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
+            world.git(*words, cwd=self.repository)
         world.configure(globalConcurrentSubagents=CAP)
+
+    def launch_a_batch(self):
+        tasks, branch = [], f"b{self.faults['batches']}"
+        for name in "abcde":
+            work = [{"sh": f"grep -qx {name} log || echo {name} >> log"}, {"say": name}]
+            limit = [{"limit": 0.3}] * (self.rng.random() < 0.1)
+            tasks.append({"prompt": script({"later": work}, work[0], *limit, work[1])})
+            self.faults["limits"] += len(limit)
+        defaults, detach = {"cwd": str(self.repository), "checks": ["test -s log"]}, self.rng.random() < 0.5
+        reply = self.rng.choice(self.hosts).call(
+            "launch_agents", tasks=tasks, defaults=defaults, branch=branch, detach=detach
+        )
+        self.jobs[reply["batch_id"]] = branch
+        self.faults.update({"batches": 1, "detached": int(detach)})
+
+    def finish_the_batches(self):
+        host = self.hosts[0]
+        while self.jobs:
+            batch, branch = self.jobs.popitem()
+            while (reply := host.call("wait", agent_ids=[batch]))["status"] == "interrupted":
+                host.call("launch_agents", resume=batch)
+                self.faults["resumes"] += 1
+            ends = {end["id"]: end for end in reply["finished"]}
+            for row in reply.get("not_landed", ()):
+                assert ends[row["id"]]["error"]["kind"] == "crashed", reply  # we killed it
+            landed = sorted(ends[row["id"]]["final_output"] for row in reply.get("landed", ()))
+            assert len(landed) + len(reply.get("not_landed", ())) == 5, reply
+            if landed:
+                assert (
+                    sorted(self.world.git("log", "--format=%s", f"main..{branch}", cwd=self.repository).split())
+                    == landed
+                )
+                assert sorted(self.world.git("show", f"{branch}:log", cwd=self.repository).split()) == [
+                    *landed,
+                    "start",
+                ]
+            self.faults["landed"] += len(landed)
 
     def launch(self):
         answer = f"answer {len(self.answers)}"
         file = f"f{self.rng.randrange(30)}"
         steps = script({"write": file, "text": answer}, {"sleep": self.rng.random() / 20}, answer)
         host = self.rng.choice(self.hosts)
-        agent = host.launch(steps, queue=True, write_paths=[file])
+        agent = host.launch(steps, provider="claude", queue=True, write_paths=[file])
         self.answers[agent], self.unfinished[agent] = answer, host
 
     def collect(self, host):
         self.note(host.call("wait", timeout_s=0.01))
 
     def note(self, reply):
-        for end in reply.get("finished", ()):
+        for end in (end for end in reply.get("finished", ()) if end.get("id") in self.answers):
             self.reported[end["id"]] += 1
             self.unfinished.pop(end["id"])
             assert end["status"] != "finished" or end["final_output"] == self.answers[end["id"]]
@@ -65,6 +108,12 @@ class Soak:
         self.unfinished = {agent: host for agent, host in self.unfinished.items() if host is not self.hosts[at]}
         self.hosts[at] = self.world.serve()
         self.faults["servers killed"] += 1
+        for pid, line in self.world.processes().items():
+            if line.endswith(" detached") and self.rng.random() < 0.3:
+                with suppress(OSError):
+                    if Path(f"/proc/{pid}/comm").read_text().startswith("python"):  # and not one of its keepers
+                        os.kill(pid, signal.SIGKILL)
+                        self.faults["detached owners killed"] += 1
 
     def kill_an_agent(self):
         if pids := [pid for pid, line in self.world.processes().items() if "bin/claude" in line]:
@@ -85,6 +134,7 @@ class Soak:
         """Memory and descriptors of the first server, at a quiet moment."""
         while self.unfinished:
             self.collect(next(iter(self.unfinished.values())))
+        self.finish_the_batches()
         eventually(lambda: self.world.processes().keys() == {host.process.pid for host in self.hosts})
         time.sleep(0.1)
         self.samples.append(
@@ -97,8 +147,10 @@ class Soak:
             self.most_slots = max(self.most_slots, len(list(self.world.slots.glob("slot-*.json"))))
 
     def run(self, runs):
-        for count in range(1, runs + 1):
+        for count in range(1, runs * 4 // 5 + 1):
             self.launch()
+            if count % 20 == 10:
+                self.launch_a_batch()
             self.count_slots()
             while len(self.unfinished) > 25:
                 self.collect(self.rng.choice(self.hosts))
@@ -106,7 +158,7 @@ class Soak:
             weights[lambda: self.cancel_a_wait(self.rng.choice(self.hosts))] = 10
             [mishap] = self.rng.choices(list(weights), list(weights.values()))
             mishap()
-            if count % (runs // 4) == 0:
+            if count % (runs // 5) == 0:
                 self.sample()
         return self.verify()
 
@@ -126,7 +178,10 @@ class Soak:
         while "next_offset" in page:
             page = self.hosts[1].call("list_agents", history=len(self.answers), offset=page["next_offset"])
             listed |= {agent["id"] for agent in page["agents"]}
-        assert listed == self.answers.keys()
+        assert listed >= self.answers.keys()
+        assert self.world.cli("prune").returncode == 0
+        copies = len(list(self.world.config_home.glob("worktrees/[0-9a-f]*")))
+        assert copies <= 5 * self.faults["batches"] - self.faults["landed"]
         assert self.world.cli("stats").returncode == 0
         assert not [path for path in self.world.slots.iterdir() if path.name.startswith(("slot", "barrier", "hold"))]
         for each in self.hosts:

@@ -384,5 +384,5 @@ def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):
 
 def test_a_short_soak(world, standin):
     outcome = Soak(world, seed=1).run(200)
-    assert len(outcome["faults"]) == 4
+    assert outcome["faults"].keys() >= {"servers killed", "agents killed", "torn writes", "cancelled waits", "landed"}
     assert outcome["ends"]["finished"] > 100

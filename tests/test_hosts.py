@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 from lab.client import eventually
@@ -154,3 +155,75 @@ def test_a_codex_agent_gets_neither_the_hooks_nor_the_server(world, install, hos
     assert "launch_agent" not in world.model.heard()
     assert host.status(agent) == "processing"
     assert sum("start.py" in line for line in world.processes().values()) == 2
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode"])
+def test_one_call_stays_open_for_the_whole_job(world, install, name):
+    prepare(world, install, name)
+    world.limit(DEFAULT_WAIT_LIMIT_S=1, TASK_AFTER_S=0.2, WAIT_LIMITS_S={"claude-code": 86400})
+    del world.env["SUBAGENT_WAIT_LIMIT_S"]
+    launch = {"prompt": script({"sleep": 2}, {"say": "AGENT", "then": "-SAYS"}), "provider": "claude", "wait_s": 86400}
+    assert "AGENT-SAYS" in converse(world, name, {"call": "launch_agent", "input": launch}, {"echo": True})
+
+
+def test_a_host_that_stops_without_waiting_is_reminded_once(world, hooked):
+    launch = {"prompt": script({"hold": "end"}), "provider": "claude"}
+    converse(world, hooked, {"call": "launch_agent", "input": launch}, "launched", "stopping", "again")
+    of_host = [request["text"] for request in world.model.requests if "Start an agent on a task" in request["text"]]
+    assert ["nothing will wake you" in text for text in of_host] == [False, False, True]
+
+
+@pytest.fixture
+def claude_ui(world, install, terminal):
+    prepare(world, install, "claude")
+    state = json.loads(world.read(world.home / ".claude.json"))
+    state |= {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"], "rejected": []}}
+    state["projects"] = {str(world.project): {"hasTrustDialogAccepted": True}}
+    world.write(world.home / ".claude.json", state)
+    del world.env["SUBAGENT_WAIT_LIMIT_S"]
+
+    def start(*steps, flags=()):
+        screen = terminal("--permission-mode", "acceptEdits", *flags, program=["claude"], columns=120)
+        if steps:
+            screen.shows("shift+tab")
+            time.sleep(1)  # for its servers
+            screen.press("-l", script(*steps))
+            screen.shows("]")
+            time.sleep(0.5)
+            screen.press("Enter")
+        return screen
+
+    return start
+
+
+def requests_of_the_host(world):
+    return [request["text"] for request in world.model.requests if "Start an agent on a task" in request["text"]]
+
+
+def test_in_claudes_terminal_a_long_job_frees_the_prompt_and_a_request_wakes_the_model(world, claude_ui):
+    launch = {"prompt": script({"hold": "work"}, {"sh": "touch a"}), "wait_s": 3}
+    screen = claude_ui(
+        {"call": "launch_agent", "input": launch}, {"say": "FR", "then": "EE"}, {"say": "WO", "then": "KEN"}
+    )
+    eventually(lambda: requests_of_the_host(world))
+    screen.shows("FREE", 5)
+    time.sleep(3)
+    world.model.release("work")
+    screen.shows("WOKEN")
+    third = requests_of_the_host(world)[2]
+    assert "pending_permissions" in third
+    assert "nothing will wake you" not in third
+
+
+def test_in_claudes_terminal_the_result_arrives_after_an_exit_and_a_resume(world, claude_ui):
+    launch = {"prompt": script({"hold": "work"}, {"say": "AGENT", "then": "-SAYS"}), "detach": True, "wait_s": 86400}
+    screen = claude_ui(
+        {"call": "launch_agent", "input": launch}, {"say": "FR", "then": "EE"}, {"say": "WO", "then": "KEN"}
+    )
+    screen.shows("FREE")
+    time.sleep(1)
+    screen.close()
+    eventually(lambda: not any(line == "claude" for line in world.processes().values()))
+    world.model.release("work")
+    claude_ui(flags=["--continue"]).shows("WOKEN")
+    assert "AGENT-SAYS" in requests_of_the_host(world)[-1]

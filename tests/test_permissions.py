@@ -123,7 +123,7 @@ def test_an_approved_commit_works_in_a_worktree(world, main_provider, host):
 
 
 def test_an_unanswered_request_is_denied_and_a_late_answer_approves_nothing(world, main_provider):
-    world.limit(ANSWER_TIMEOUT_S=2)
+    world.configure(answerTimeoutSeconds=2)
     host = world.serve()
     agent = host.launch(script({"sh": "touch first"}, {"sh": "touch second"}, "done"))
     first = host.parked(agent)

@@ -137,7 +137,7 @@ def test_the_npm_package_is_replaced_and_its_files_carried_over(world, both):
     everything = b"".join(configs(world).values())
     assert b"heretyc" not in everything
     assert b"echo mine" in everything
-    assert b"tool_timeout_sec = 960" in everything
+    assert b"tool_timeout_sec = 86460" in everything
     assert (world.config_home / "advanced-ruleset.py").read_text() == "# my rules"
     assert json.loads(world.cli("config", "--json").stdout)["globalConcurrentSubagents"]["value"] == 33
 

@@ -1,46 +1,15 @@
 """The commands that a person uses beside a running server, some of them in a real terminal."""
 
 import json
-import shlex
-import shutil
 import socket
 
 import pytest
-from conftest import need
 from lab.client import eventually
 from lab.model import script
 
 import subagent_mcp as product
 
 ESCAPES = "\x1b]0;owned\x07\x1b[2J\u202e"
-
-
-class Terminal:
-    def __init__(self, world, words, columns):
-        self._tmux = lambda *words: world.execute("tmux", "-u", "-S", world.root / "tmux", *words).stdout
-        line = shlex.join([*world.command, *words]) + '; echo "exit $?"; sleep 600'
-        self._tmux("new-session", "-d", "-x", columns, "-y", 24, line)
-
-    def screen(self):
-        return self._tmux("capture-pane", "-p")
-
-    def shows(self, text):
-        return eventually(lambda: text in (screen := self.screen()) and screen)
-
-    def press(self, *keys):
-        self._tmux("send-keys", *keys)
-
-    def close(self):
-        self._tmux("kill-server")
-
-
-@pytest.fixture
-def terminal(world):
-    need(shutil.which("tmux"), "tmux")
-    opened = []
-    yield lambda *words, columns=80: opened.append(Terminal(world, words, columns)) or opened[-1]
-    for each in opened:
-        each.close()
 
 
 @pytest.mark.parametrize("columns", [80, 160])

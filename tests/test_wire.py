@@ -81,8 +81,39 @@ def test_stateless_requests_are_checked(world):
     assert host.request("tools/list", {"_meta": STATELESS})["result"]["resultType"] == "complete"
     assert host.request("tools/list", {"_meta": STATELESS | {META + "protocolVersion": "1"}})["error"]["code"] == -32022
     assert host.request("tools/list", {"_meta": {META + "protocolVersion": "2026-07-28"}})["error"]["code"] == -32602
-    probe = {"_meta": STATELESS | {META + "clientInfo": {"name": "claude-code"}}}
-    assert host.request("server/discover", probe)["error"]["code"] == -32601
+
+
+def stateless_call(host, tool, arguments, capabilities, **more):
+    meta = STATELESS | {META + "clientCapabilities": capabilities}
+    return host.request("tools/call", {"name": tool, "arguments": arguments, "_meta": meta, **more})["result"]
+
+
+def test_each_stateless_launch_asks_for_the_roots(world, standin):
+    host, launch = world.serve(revision=None), {"prompt": script({"force": "touch here"}, "ok"), "wait_s": 60}
+    for name in ("one", "two"):
+        folder = world.write(f"../{name}/file", "").parent
+        [(key, request)] = stateless_call(host, "launch_agent", launch, {"roots": {}})["inputRequests"].items()
+        assert request == {"method": "roots/list"}
+        stateless_call(
+            host, "launch_agent", launch, {"roots": {}}, inputResponses={key: {"roots": [{"uri": folder.as_uri()}]}}
+        )
+        assert (folder / "here").exists()
+
+
+def test_a_long_wait_becomes_a_task_that_any_later_server_can_answer(world, standin):
+    world.limit(TASK_AFTER_S=1, DEFAULT_WAIT_LIMIT_S=0.2)
+    host, tasks, go = world.serve(revision=None), {"extensions": {META + "tasks": {}}}, world.root / "go"
+    assert stateless_call(host, "wait", {}, tasks)["resultType"] == "complete"
+    launch = {"prompt": script({"await": str(go)}, "THE ANSWER"), "wait_s": 5, "detach": True}
+    task = {"taskId": stateless_call(host, "launch_agent", launch, tasks)["taskId"], "_meta": STATELESS}
+    assert host.request("tasks/get", task)["result"]["status"] == "working"
+    host.request("tasks/cancel", task)
+    host.kill()
+    go.touch()
+    host = world.serve(revision=None)
+    done = eventually(lambda: host.request("tasks/get", task)["result"].get("result"))
+    assert "THE ANSWER" in done["content"][0]["text"]
+    assert host.request("tasks/get", task | {"taskId": "../x"})["result"]["result"]["isError"]
 
 
 def test_only_the_revision_that_has_batches_takes_them(world):

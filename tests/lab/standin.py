@@ -2,6 +2,7 @@
 
 {"exit": STATUS}  {"print": TEXT}  {"flood": MEGABYTES, "line": BYTES}  {"spawn": COMMAND}  {"await": FILE}
 {"emit": MESSAGE}  {"force": COMMAND} (run without asking)  {"say": TEXT, "result": OTHER_TEXT}
+{"limit": SECONDS} (fail with a usage limit)
 {"later": STEPS} (for each later run in this folder whose message has no script)
 """
 
@@ -75,6 +76,11 @@ def play(steps, inbox):
         elif "later" in step:
             with open(memory_path(), "w", encoding="utf-8") as file:
                 json.dump(step["later"], file)
+        elif "limit" in step:
+            send(
+                type="rate_limit_event", rate_limit_info={"status": "rejected", "resetsAt": time.time() + step["limit"]}
+            )
+            send(type="result", subtype="success", is_error=True, result="You've hit your limit")
         elif "exit" in step:
             print("the stand-in gave up", file=sys.stderr)
             sys.exit(step["exit"])
