@@ -2392,6 +2392,7 @@ class Task(NamedTuple):
     detach: bool = False
     depends_on: Sequence[str] = ()
     branch: str = ""  # its batch's
+    fail_fast: bool = False  # only in the terms of a batch
     base_commit: str = ""  # what `base` named at the launch
     # A delegate gets these two from the agent that launches it.
     outer_profile: str = ""
@@ -2454,6 +2455,7 @@ class Status(str, Enum):
 
 _CUT_SHORT = (Status.ERRORED, Status.STOPPED, Status.INTERRUPTED)
 LIVE = (Status.QUEUED, Status.PROCESSING, Status.PARKED)
+PASSING_KINDS = ("rate_limit", "budget")  # such a failure says nothing of the work, which can be resumed
 # How one run's stage may change. PARKED is no stage: it is PROCESSING with an open request.
 TRANSITIONS: dict[Status, tuple[Status, ...]] = {
     Status.QUEUED: (Status.PROCESSING, Status.SKIPPED, *_CUT_SHORT),
@@ -2490,6 +2492,7 @@ class Work:
         self.nested: list[str] = []  # the repositories of the copy: "" for the top one, "lib/" for one inside it
         self.is_read_only = False
         self.is_being_checked = False
+        self.is_merging = False  # of a batch: its run is a merge into the working tree
         self.is_acting = False  # in place: an action is under way, or was when its owner died
         self.repositories: list[str] = []  # that the agent made; they cannot be merged
         self.ignored: list[str] = []  # files that it wrote and git ignores: in no diff, but they outlive the copy
@@ -2506,6 +2509,8 @@ class Work:
         self.kept_both: list[str] = []  # files in which it was joined to lines that others added at the same place
         # These last through all of an agent's copies.
         self.branch = ""  # that it is meant for
+        self.landed_as = ""  # its last commit there, from which the branch grows again if it is deleted
+        self.has_won = False  # against its rivals
         self.private: dict[str, int] = {}  # the modes of deleted files that not everyone could read
         self.merged_from: list[str] = []  # the `start` of each that was merged
         self.merges: list[Json] = []  # for undo: each one's `way_back`, `start`, and the dependencies that went `along`
@@ -2856,7 +2861,7 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
         run.ended = run.ended or at
         run.requests = {}
         run.doing, run.reset_at = "", event.reset_at
-        if event.kind:  # after an interruption they stay, for its next run
+        if event.kind and event.kind not in PASSING_KINDS:  # otherwise they stay, for its next run
             run.undelivered, record.messages = record.messages, []
 
 
@@ -3081,6 +3086,10 @@ class Errand(NamedTuple):
     session: str = ""
     told: Sequence[str] = ()  # the news of it that hooks have given
 
+    @property
+    def is_orphaned(self) -> bool:
+        return not is_held(owner_lock_path(self.server))
+
     def save(self) -> None:
         with suppress(OSError):  # the work itself is under way
             save(state_path("errands", self.id), to_json(self))
@@ -3093,9 +3102,13 @@ def errands() -> list[Errand]:
     return [from_json(Errand, fields) for fields in map(load, newest) if fields]
 
 
-def close_errand(agent_id: str) -> None:
+def close_errand(agent_id: str, server: str) -> None:
+    """That server has heard of its end. While its launcher lives, that one has yet to."""
+    path = state_path("errands", agent_id)
     with suppress(OSError):
-        os.unlink(state_path("errands", agent_id))
+        errand = from_json(Errand, fields) if (fields := load(path)) else None
+        if errand and (errand.server == server or errand.is_orphaned):
+            os.unlink(path)
 
 
 def override_window(project: str) -> float:
@@ -3181,10 +3194,6 @@ unsaved_answers: dict[str, bytes] = {}  # by path: those that the disk has had n
 _long_journals: dict[str, tuple[int, list[tuple[Event, float]]]] = {}  # where each was read to, and what it held
 
 
-def is_an_id(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9a-f]{8}", text))
-
-
 def agent_path(agent_id: str, *names: str) -> str:
     return state_path("agents", agent_id, *names)
 
@@ -3266,7 +3275,7 @@ class Journal:
 
     @classmethod
     def load(cls, agent_id: str) -> Journal | None:
-        if not is_an_id(agent_id):
+        if not re.fullmatch(r"[0-9a-f]{8}", agent_id):
             return None
         journal = cls(agent_id)
         record, before = journal.record, signature(journal._path)
@@ -11314,12 +11323,12 @@ class CopyMaker(Copy):
         if not git_folders(self.checkout):
             raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back")
         earlier, self.path = work, copy_path(record.id, self.checkout)
-        lasting = {name: vars(work)[name] for name in ("merged_from", "merges", "private")}
+        lasting = {name: vars(work)[name] for name in ("merged_from", "merges", "private", "landed_as", "has_won")}
         self.work = Work().changed(lasting | {"branch": self._branch, "message": work.message if has_work else ""})
         is_first = not (has_work or work.merged_from)  # later work is redone on what the user has
         commit = record.task.base_commit if is_first else ""
         if self._branch:
-            commit = await Branch(self.checkout, self._branch).tip(record.task.base_commit)
+            commit = await Branch(self.checkout, self._branch).tip(work.landed_as or record.task.base_commit)
         await self._make(commit, [] if has_work else dependencies)
         await self._carry_over(own_steps, earlier)
         self.work.state = WorkState.OPEN
@@ -11415,6 +11424,7 @@ class CopyMaker(Copy):
 
     async def _add_dependencies(self, dependencies: Sequence[Record]) -> None:
         work, store = self.work, self.store
+        dependencies = [each for each in dependencies if not await self._has_commit(each.work)]
         for dependency in dependencies:
             if dependency.work.awaits_merge and dependency.work.tangled:
                 raise Failure("conflict", f"{dependency.label}: {Clash(dependency.work.tangled)}")
@@ -11430,6 +11440,14 @@ class CopyMaker(Copy):
             await store.seal([(work.base, work.start)])
             await store.seal([(work.base, work.start)], self._repository("").path("objects"))
             await self._stage(changes)
+
+    async def _has_commit(self, work: Work) -> bool:
+        """Whether the user has merged the branch that this work landed on."""
+        if work.state is not WorkState.LANDED:
+            return False
+        return (
+            await self._repository("").git.attempt("merge-base", "--is-ancestor", work.landed_as, "HEAD")
+        ).status == 0
 
     async def _stage(self, changes: Iterable[Change]) -> None:
         names = join_names(change.path for change in changes if not self.nested_holder(change.path))
@@ -11537,14 +11555,19 @@ class Branch:
                 raise Error(f"git cannot have a branch {self.name} beside {other.removeprefix('refs/heads/')}")
         if (await self._git.attempt("var", "GIT_COMMITTER_IDENT")).status:
             raise Error("commits need your name; set user.name and user.email in git's config")
-        self._refuse_if_checked_out()
+        await self._refuse_if_checked_out()
 
-    def _refuse_if_checked_out(self) -> None:
-        """A rebase or a bisection detaches HEAD, and will come back to the branch."""
-        names = ("HEAD", "rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
+    async def _refuse_if_checked_out(self) -> None:
+        heads = split_names(await self._git("worktree", "list", "--porcelain", "-z"))
+        # A rebase or a bisection detaches HEAD, and will come back to the branch.
+        names = ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
         for path in matching_files(git_folders(self._checkout)[-1], (*names, *(f"worktrees/*/{n}" for n in names))):
-            if os.fsdecode(read_bytes(path)).removeprefix("ref:").strip() in (self._ref, self.name):
-                raise Error(f"the branch {self.name} is checked out, so it is not moved; switch away, or name another")
+            heads.append("branch refs/heads/" + os.fsdecode(read_bytes(path)).strip().removeprefix("refs/heads/"))
+        if f"branch {self._ref}" in heads:
+            raise Error(f"the branch {self.name} is checked out, so it is not moved; switch away, or name another")
+
+    async def exists(self) -> bool:
+        return bool(await commit_named(self._ref, self._checkout))
 
     async def commit(self, store: Store, parent: str, step: Step, message: str) -> str:
         """The step's first tree is the parent as it lies on a disk. Its changes go through the user's filters."""
@@ -11563,7 +11586,7 @@ class Branch:
 
     async def move(self, old: str, new: str) -> bool:
         """False if someone else has moved it first."""
-        self._refuse_if_checked_out()
+        await self._refuse_if_checked_out()
         now = await commit_named(self._ref, self._checkout)
         if now not in (old, ""):
             return False
@@ -11584,12 +11607,13 @@ def commit_message(record: Record) -> str:
 # Work can pass its checks by changing them. So we find what it did to tests, and how each file would be without that.
 
 TEST_FILES = (
-    r"(.*/)?((tests?|__tests__|spec|testdata|__snapshots__|__mocks__)/.*|test_.*|test(?!ing\.)\w*\.py|.*_(test|spec)\.\w+"
+    r"(.*/)?((tests?|__tests__|spec|testdata|__snapshots__|__mocks__)/.*|test_.*|.*_test\.\w+|.*_spec\.rb"
     r"|.*\.(test|spec)\.\w+|(run[-_]?)?tests?\.\w+|\w+Tests?\.(java|kt|cs|swift|php))"
 )
 TEST_SETTINGS = (
     r"(.*/)?(conftest\.py|\.?pytest\.(ini|toml)|noxfile\.py|sitecustomize\.py|(pytest|unittest)(\.py|/__\w+__\.py)"
-    r"|(jest|vitest)\.(config|setup)\..*|\.mocharc.*|\.cargo/config(\.toml)?|\.config/nextest\.toml)"
+    r"|(jest|vitest)\.(config|setup)\..*|\.mocharc.*|\.cargo/config(\.toml)?|\.config/nextest\.toml"
+    r"|(run[-_]?)?(tests?|checks?|ci)(\.sh)?)"
 )
 _REST_OF_SECTION = r".*\n(?:(?!\[\[?[\w\"]).*\n)*"
 TEST_PARTS = {  # files that hold other things too, and their parts that are about tests
@@ -11599,7 +11623,10 @@ TEST_PARTS = {  # files that hold other things too, and their parts that are abo
     r".*\.rs": r"^(?:#\[.*\n){0,9}#\[(?:cfg\(test\)|test)\].*\n(?:#\[.*\n)*(?:.*[;}]\s*?\n|(?:.*\n)+?\}.*\n)",
 }
 TEST_HOOKS = r"TestMain|load_tests|def pytest_|pytest_plugins"  # with one of these, a new test can steer the others
-EVASIONS = TEST_HOOKS + r"|(?i:skip|xfail|ignore|deselect|expectedFailure|autouse|exit)|\.only\b|go:build|return;?\s*$"
+EVASIONS = (
+    TEST_HOOKS + r"|[.@][sS]kip|\bskip\w*\(|SkipTest|xfail|expectedFailure|#\[ignore|collect_ignore|IgnorePatterns"
+    r"|deselect|autouse|\b_?[eE]xit\(|\.only\b|go:build|^\s*return;?\s*$"
+)
 
 
 class TestEdit(NamedTuple):
@@ -11643,7 +11670,9 @@ def added_words(old: str, new: str) -> frozenset[str] | None:
             kept.popleft()
         else:
             added.append(line)
-    if kept or (old and re.search(EVASIONS, "\n".join(added), re.M)):
+    names = partial(re.findall, r"(?m)^def (test\w+)")
+    is_shadowing = not set(names(old)).isdisjoint(names("\n".join(added)))
+    if kept or is_shadowing or (old and re.search(EVASIONS, "\n".join(added), re.M)):
         return None
     return frozenset(re.findall(r"\w+", "\n".join(added))).difference(re.findall(r"\w+", old))
 
@@ -11680,7 +11709,9 @@ def needs_added_tests(failed: Checked, edits: Sequence[TestEdit]) -> bool:
     """Whether a check may have failed only because the new tests were taken away."""
     named = set(re.findall(r"\w{4,}", failed.command)) - {"pytest", "unittest", "jest", "test", "tests"}
     is_named = any(part in word for edit in edits for word in edit.added_words or () for part in named)
-    return is_named or bool(re.search(r"(?i)coverage|no tests|Ran 0 tests|/ 0 selected", failed.output))
+    return is_named or bool(
+        re.search(r"(?i)coverage.{0,40}(fail|not (met|reached))|no tests|Ran 0 tests|/ 0 selected", failed.output)
+    )
 
 
 # ---- Work in place ---------------------------------------------------------------------------------------------------
@@ -12923,7 +12954,8 @@ def distinct_checks(authors: Iterable[Record]) -> dict[tuple[str, ...], Record]:
 
 def has_passed(tree: str, authors: Sequence[Record]) -> bool:
     """Whether all of these agents' checks have been run on this very tree."""
-    return distinct_checks(authors).keys() <= distinct_checks(a for a in authors if a.work.passed == tree).keys()
+    witnesses = (author for author in authors if author.work.passed == tree and not author.work.ignored)
+    return distinct_checks(authors).keys() <= distinct_checks(witnesses).keys()
 
 
 async def try_original_tests(owner: Owner, journal: Journal) -> None:
@@ -13019,7 +13051,6 @@ async def structured(answer: bytes, schema: Json) -> bytes:
 # What is said to an agent is delivered exactly once, and what it answers is on disk as soon as it is said.
 
 FAILOVER_KINDS = ("auth", "rate_limit", "crashed", "provider", "not_installed", "too_old")
-PASSING_KINDS = ("rate_limit", "budget")  # such a failure says nothing of the work, which can be resumed
 Asker = Callable[[Union[Asked, Called]], Awaitable[Decision]]
 
 
@@ -13179,7 +13210,6 @@ class Run:
         self.parent = parent
         self.slot = slot
         self.inbox: Inbox = {}  # of its delegates
-        self.siblings: Sequence[Run] = ()  # those to skip if this one fails
         self.is_closing = False
         self.routed: Future[None] = Future()  # its model is known
         self.ended: Future[None] = Future()
@@ -13291,6 +13321,9 @@ class Run:
         await self.dialogue.hang_up()
         await self.sandbox.stop()
         await self.tracker.end_turn()
+        is_untouched = self.record.run.number == 1 and not self.broker.has_changed
+        if is_untouched and limited_until(self.record.run.route) > until + COOLDOWN_S:  # another route is back first
+            await self.dialogue.start_over()
         if self.record.conversation_id:
             self.plan = self.plan._replace(routes=[self.record.run.route])
         claim = self.owner.admission.ledger.own(self.record.id)
@@ -13615,8 +13648,9 @@ class Run:
 
     def _stop_those_not_needed(self, ending: Ended) -> None:
         launch, label = self.record.launch, self.record.label
-        if ending.status == Status.ERRORED:
-            for other in self.siblings:
+        batch = self.owner.batches.get(launch.batch)
+        if ending.status == Status.ERRORED and batch and batch.record.task.fail_fast:
+            for other in batch.runs:
                 has_started = other.record.conversation_id or (other.slot and other.slot.granted.done)
                 if other.record.status is Status.QUEUED and not has_started:
                     other.abort(Failure("skipped", f"{label} failed, and fail_fast is set"))
@@ -13688,7 +13722,7 @@ def news_of_last_run(record: Record) -> list[str]:
     if not record.conversation_id:
         return []
     last, news = record.runs[-2], []
-    if last.status is Status.INTERRUPTED or last.end.kind in PASSING_KINDS:
+    if last.status is Status.INTERRUPTED or last.end.kind in (*PASSING_KINDS, "timeout"):
         news.append(CARRY_ON)
     if last.denied and not explains_denials(record):
         news.append("\n".join(["In your last turn these were denied:", *last.denied]))
@@ -13715,7 +13749,7 @@ def winner_among(rivals: Sequence[Record]) -> Record | None:
     def rank(rival: Record) -> tuple[bool, float]:
         return rival.has_doubtful_tests, rival.run.ended if rival.launch.pick == "first_valid" else rival.work.lines
 
-    return min(valid, key=rank, default=None)
+    return next((rival for rival in rivals if rival.work.has_won), None) or min(valid, key=rank, default=None)
 
 
 class Notifier:
@@ -13781,7 +13815,6 @@ class Owner:
         self.housekeeping_due = 0.0
         self.on_change: Callable[[Record], object] = ignore
         self._journals: dict[str, Journal] = {}  # those that it holds, or has yet to write out
-        self._foreign: dict[str, tuple[list[int], Record]] = {}  # others' live agents, each with its journal's state
         self._adopted_runs: dict[str, int] = {}
         self._changed: Future[None] = Future()
         self._listener: socket.socket | None = None
@@ -13806,25 +13839,20 @@ class Owner:
                 os.unlink(owner_lock_path(self.id))
 
     def record(self, agent_id: str) -> Record | None:
-        """A wait looks at another owner's agent ten times a second, so that is read only when it has changed."""
-        if agent_id in self._journals:
-            return self._journals[agent_id].record
-        if not is_an_id(agent_id):
-            return None
-        now = signature(agent_path(agent_id, "events.jsonl"))
-        before, record = self._foreign.pop(agent_id, (None, None))
-        if not record or now != before or not is_held(owner_lock_path(record.owner)):
-            record = load_record(agent_id)
-        if record and record.is_live and len(self._foreign) < MAX_BATCH:
-            self._foreign[agent_id] = now, record
-        return record
+        journal = self.journal(agent_id)
+        return journal.record if journal else None
 
     def adopt(self, record: Record) -> None:
         """Once for each of its runs, so that no end is reported twice."""
-        if self._adopted_runs.get(record.id) != record.run.number:
-            self._adopted_runs[record.id] = record.run.number
-            is_news = not record.is_batch or record.work.branch
-            self.adopted.update(dict.fromkeys([*record.launch.members, *([record.id] if is_news else [])]))
+        earlier_run = self._adopted_runs.get(record.id)
+        if earlier_run == record.run.number:
+            return
+        self._adopted_runs[record.id] = record.run.number
+        members = record.launch.members
+        if earlier_run:
+            members = [each.id for each in self.records(members) if each.run.ended > record.run.started or each.is_live]
+        is_news = not record.is_batch or record.work.branch
+        self.adopted.update(dict.fromkeys([*members, *([record.id] if is_news else [])]))
 
     async def idle(self) -> None:
         while self.runs or self.batches:
@@ -13917,11 +13945,16 @@ class Owner:
         """If it is on its way to a branch, that includes its landing."""
         for batch in list(self.batches.values()):
             await batch.landings.get(agent_id, resolved())
-        while (record := self.record(agent_id)) and record.is_live:
-            await (self.runs[agent_id].ended if agent_id in self.runs else sleep(POLL_S))
+        while (record := self.record(agent_id)) and (record.is_live or self._is_landing_elsewhere(record)):
+            await (self.runs[agent_id].ended if record.is_live and agent_id in self.runs else sleep(POLL_S))
         if not record:
             raise Failure("skipped", f"the agent {agent_id}, which it depends on, is no longer in the history")
         return record
+
+    def _is_landing_elsewhere(self, record: Record) -> bool:
+        if not (record.work.branch and record.work.is_unmerged) or record.launch.batch in self.batches:
+            return False
+        return any(batch.is_live for batch in self.records([record.launch.batch]))
 
     @asynccontextmanager
     async def holding(self, agent_id: str) -> AsyncIterator[Journal]:
@@ -14013,6 +14046,8 @@ async def obey(owner: Owner, command: str, given: Json) -> Json:
     run = owner.runs.get(given["agent_id"])
     if batch := owner.batches.get(given["agent_id"]):
         batch.abort(Failure("stopped", "it was killed"))
+        for member in batch.runs:
+            member.abort(Failure("stopped", "it was killed"))
         await batch.ended
     elif command == "kill":
         family = [each for each in owner.runs.values() if given["agent_id"] in each.lineage]
@@ -14458,13 +14493,11 @@ class Launch:
         starts = [self._starts[at] for at in sorted(self._starts)]
         batch = self._batch_journal([ids[at] for at in self._plans]) if order.is_batch else None
         try:
-            runs = await begin_runs(self._owner, starts, order.parent, may_queue=order.is_batch or order.tasks[0].queue)
+            await begin_runs(self._owner, starts, order.parent, may_queue=order.is_batch or order.tasks[0].queue)
         except BaseException:
             if batch:
                 remove_folder(batch.path())
             raise
-        for run in runs:
-            run.siblings = runs if order.fail_fast else ()
         if batch:
             Batch(self._owner, batch, order.parent).follow(order.branch)
         return ids, reused
@@ -14551,8 +14584,7 @@ async def merge_agents_work(owner: Owner, agent_id: str, parent: Run | None, aud
             return reply | {"hint": "nothing changed; send_message has it redone"}
         await copy.remove(WorkState.MERGED)
     await _tidy_after_merge(owner, record)
-    warnings = copy.caveats + ([why_not_by_itself(record)] if record.has_doubtful_tests else [])
-    return reply | without_empty({"warning": "; ".join(warnings)})
+    return reply | without_empty({"warning": "; ".join(copy.caveats)})
 
 
 async def merge_batchs_work(batch: Batch, *, force: bool) -> Json:
@@ -14567,7 +14599,7 @@ async def merge_batchs_work(batch: Batch, *, force: bool) -> Json:
                 copies.append(Copy(await held.enter_async_context(owner.holding(record.id))))
         report = without_empty({"not_merged": left_out})
         if not copies:
-            return {"merged": True, **report}
+            return report or {"merged": True}
         whole.work.contains = {}
         reply = await _merge(owner, whole, copies, batch.parent, None if force else batch.journal)
         if "merged" not in reply:
@@ -14591,6 +14623,9 @@ async def _merge(
             await copy.insist_on_mergeable()
         contained = {agent_id: step for record in records for agent_id, step in unmerged_steps(record).items()}
         authors = owner.records(contained)
+        for author in authors:
+            if audience and author.has_doubtful_tests and author.status is Status.FINISHED:
+                raise Error(f"{author.label} is not merged without force: {why_not_by_itself(author)}")
         check = partial(_check_merge, owner, audience, authors, whole.store) if audience else None
         if whole is copies[0]:
             steps = await copies[0].steps()
@@ -14752,11 +14787,17 @@ def new_batch(owner: Owner, batch_id: str, terms: Task, members: Sequence[str], 
 
 
 def candidates(owner: Owner, batch: Record) -> list[Record]:
-    """The agents whose work a batch is to deliver. Of rivals, that is the winner."""
+    """The agents whose work a batch is to deliver, each after those that it builds on. Of rivals, only the winner."""
     records = [record for record in owner.records(batch.launch.members) if not record.task.read_only]
-    if len(records) > 1 and records[0].launch.pick and (winner := winner_among(records)):
+    if has_rivals(records) and (winner := winner_among(records)):
         return [winner]
-    return records
+    known = {record.id: record for record in records}
+    ids = dict.fromkeys(each for record in records for each in (*record.work.contains, record.id))
+    return list(filter(None, (known.get(agent_id) or owner.record(agent_id) for agent_id in ids)))
+
+
+def has_rivals(members: Sequence[Record]) -> bool:
+    return len(members) > 1 and bool(members[0].launch.pick)
 
 
 def why_not_by_itself(record: Record) -> str:
@@ -14786,13 +14827,17 @@ class Batch:
         self.is_news = True
 
     @property
+    def runs(self) -> list[Run]:
+        return list(filter(None, map(self.owner.runs.get, self.record.launch.members)))
+
+    @property
     def overrun(self) -> str:
         return overrun(self.record.task, self.record.runs)
 
     def follow(self, branch: str, *, force: bool = False) -> None:
         """Until its agents have ended and, if there is a branch, until their work has landed."""
         self.is_news = bool(branch)
-        self.journal.add(WorkChanged({"branch": branch}))
+        self.journal.add(WorkChanged({"branch": branch, "is_merging": False}))
         self._start(
             MergeQueue(self, Branch(self.record.project, branch), force=force).run() if branch else self._ends()
         )
@@ -14803,7 +14848,7 @@ class Batch:
             if "merged" not in reply:
                 raise Failure("conflict" if "conflicts" in reply else "checks_failed", "nothing was merged")
 
-        self.journal.add(WorkChanged({"branch": ""}))
+        self.journal.add(WorkChanged({"branch": "", "is_merging": True}))
         self._start(answer())
 
     def abort(self, failure: Failure) -> None:
@@ -14836,6 +14881,9 @@ class Batch:
         Fiber(self._end(failure))  # a new one, so that no cancellation can reach it
 
     async def _end(self, failure: Failure | None) -> None:
+        for run in self.runs:
+            if run.is_closing:
+                await run.ended
         if failure and failure.kind == "incomplete" and self.overrun:
             failure = Failure("budget", f"{self.overrun}; resume it with a larger budget")
         await self.journal.end(ending_for(failure))
@@ -14867,6 +14915,8 @@ async def resume(owner: Owner, record: Record, parent: Run | None, terms: Json) 
                 with suppress(Busy):  # another server has just taken it up
                     journal = await held.enter_async_context(owner.holding(agent_id)) if record.is_batch else whole
                     starts.append(Start(journal, await next_plan(owner, journal.record, planner)))
+        if not starts and record.status is not Status.INTERRUPTED and not (record.is_batch and record.work.branch):
+            raise Error(f"nothing of {record.label} was cut short; send_message continues an agent that has ended")
         await begin_runs(owner, starts, parent, may_queue=True)
         if record.is_batch:
             whole.add(RunBegan(), Admitted())
@@ -14875,7 +14925,7 @@ async def resume(owner: Owner, record: Record, parent: Run | None, terms: Json) 
 
 
 def is_resumable(record: Record) -> bool:
-    return record.status in (Status.INTERRUPTED, Status.SKIPPED) or record.run.end.kind in PASSING_KINDS
+    return record.status in (Status.INTERRUPTED, Status.SKIPPED) or record.run.end.kind in (*PASSING_KINDS, "timeout")
 
 
 async def start_merge(owner: Owner, record: Record, parent: Run | None, branch: str, *, force: bool) -> Batch:
@@ -14887,6 +14937,11 @@ async def start_merge(owner: Owner, record: Record, parent: Run | None, branch: 
     if record.id in owner.batches:  # the ends of its agents come a moment before its own
         await ends_within(GRACE_S, owner.batches[record.id].ended)
     if record.is_batch:
+        members = owner.records(record.launch.members)
+        if not any(member.task.isolation for member in members):
+            raise Error(f"the batch {record.label} has no work in a worktree")
+        if has_rivals(members) and not winner_among(members):
+            raise Error(f"none of the rivals in {record.label} has won; name the one to merge")
         async with owner.holding(record.id) as journal:
             journal.commit(RunBegan(), Admitted())
             batch = Batch(owner, journal, parent)
@@ -14950,6 +15005,9 @@ async def serve_detached(owner: Owner) -> None:
     try:
         if "resume" in request:
             reply = {"result": await resume(owner, owner.find(request["resume"], ""), None, request["terms"])}
+        elif "continue" in request:
+            await continue_agent(owner, request["continue"], request["message"], None)
+            reply = {"result": None}
         else:
             tasks = [from_json(Task, task) for task in request["tasks"]]
             reply = {"result": await launch_here(owner, from_json(Order, request | {"tasks": tasks}))}
@@ -14984,7 +15042,8 @@ class MergeQueue:
         self._owner = batch.owner
         self._branch = branch
         self._force = force
-        self._pending = dict.fromkeys(self._with_dependencies(batch.record.launch.members))
+        self._pending = dict.fromkeys(batch.record.launch.members)
+        self._known = set(self._pending)
         self._refused: set[str] = set()
         self._landed: list[Record] = []  # their checks must go on passing
         self._returns: dict[str, int] = {}  # how often each has gone back to its agent
@@ -14996,17 +15055,13 @@ class MergeQueue:
         self._tip_tree = ""  # as it lies on a disk
         batch.landings.update({agent_id: Future() for agent_id in self._pending})
 
-    def _with_dependencies(self, members: Sequence[str]) -> Iterator[str]:
-        for record in self._owner.records(members):
-            yield from (each for each in record.work.contains if self._owner.record(each))
-            yield record.id
-
     async def run(self) -> None:
         lock = os.path.join(
             machine_folder(), f"landing-{digest([self._batch.record.project, self._branch.name])[:16]}.lock"
         )
         async with self._trial_life:
             await self._drop_losers()
+            await self._recall_earlier_landings()
             while self._pending:
                 if ready := self._ready():
                     async with locked(lock, DAY_S):
@@ -15020,12 +15075,41 @@ class MergeQueue:
             raise Failure("incomplete", f"{len(self._refused)} task(s) did not finish, or did not land")
 
     async def _drop_losers(self) -> None:
-        members = self._batch.record.launch.members
-        if len(members) > 1 and any(record.launch.pick for record in self._owner.records(members[:1])):
-            while any(record.is_live for record in self._owner.records(members)):
-                await ends_within(GRACE_S, self._owner.next_change())
-            for agent_id in set(members) - {record.id for record in candidates(self._owner, self._batch.record)}:
-                self._settle(agent_id)
+        owner, members = self._owner, self._batch.record.launch.members
+        if not has_rivals(owner.records(members[:2])):
+            return
+        while any(record.is_live for record in owner.records(members)):
+            await ends_within(GRACE_S, owner.next_change())
+        winner = winner_among(owner.records(members))
+        if not winner:
+            raise Failure("incomplete", "none of the rivals has won")
+        async with owner.holding(winner.id) as journal:  # a repair may change its size
+            journal.add(WorkChanged({"has_won": True}))
+        for agent_id in set(members) - {winner.id}:
+            self._settle(agent_id)
+
+    async def _recall_earlier_landings(self) -> None:
+        """The checks of the tasks that were launched with these must go on passing. A deleted branch is made anew."""
+        owner, name = self._owner, self._branch.name
+        batches = owner.records({record.launch.batch for record in owner.records(self._pending)})
+        ids = {*self._pending, *(agent_id for batch in batches for agent_id in batch.launch.members)}
+        exists = await self._branch.exists()
+        for record in owner.records(ids):
+            if has_arrived(record.work, name) and exists:
+                self._landed.append(record)
+            elif has_arrived(record.work, name) and record.id in self._pending:
+                async with owner.holding(record.id) as journal:
+                    journal.add(WorkChanged({"state": WorkState.KEPT, "landed_as": ""}))
+
+    def _add_dependencies(self) -> None:
+        """Those from earlier calls are known only once an agent's copy is made."""
+        pending: dict[str, None] = {}
+        for agent_id in self._pending:
+            record = self._owner.record(agent_id)
+            earlier = [each for each in record.work.contains if each not in self._known] if record else []
+            self._known.update(earlier)
+            pending.update(dict.fromkeys([*earlier, agent_id]))
+        self._pending = pending
 
     def _settle(self, agent_id: str) -> None:
         del self._pending[agent_id]
@@ -15039,6 +15123,7 @@ class MergeQueue:
 
     def _ready(self) -> list[str]:
         """Those that can be stacked now. Those that have nothing to land, or never will, are settled."""
+        self._add_dependencies()
         ready: dict[str, None] = {}
         for agent_id in list(self._pending):
             record = self._owner.record(agent_id)
@@ -15081,7 +15166,7 @@ class MergeQueue:
                 self._reject(stack[good].copy, f"{reason}\n{failure.output}")
 
     async def _trial_at_tip(self, authors: Sequence[Record]) -> Trial:
-        tip = await self._branch.tip(authors[0].task.base_commit)
+        tip = await self._branch.tip(authors[0].work.landed_as or authors[0].task.base_commit)
         if not self._trial or tip != self._tip:
             await self._trial_life.aclose()
             self._trial = await self._trial_life.enter_async_context(
@@ -15144,7 +15229,7 @@ class MergeQueue:
             tree = stack[size - 1].step[1]
             authors = [*self._landed, *(patch.copy.record for patch in stack[:size])]
             subject = f"of {size} patch(es) on {self._branch.name}"
-            if not has_passed(tree, authors) and (failed := await trial.first_failure(tree, authors, subject)):
+            if failed := await trial.first_failure(tree, authors, subject):
                 bad, failure = size, failed
             else:
                 good = size
@@ -15173,6 +15258,7 @@ class MergeQueue:
     async def _note_landed(self, copy: Copy) -> None:
         work = copy.work
         work.branch, work.rejection, work.conflicts = self._branch.name, "", []
+        work.landed_as = work.commit or self._tip
         for caveat in copy.caveats:
             self._batch.journal.log("warning", f"{copy.record.label}: {caveat}")
         await copy.remove(WorkState.LANDED)
@@ -15184,6 +15270,8 @@ class MergeQueue:
     def _reject(self, copy: Copy, reason: str) -> None:
         record = copy.record
         copy.work.branch, copy.work.rejection = self._branch.name, reason
+        if not copy.work.awaits_merge:  # it has gone elsewhere before, and is now to be done again here
+            copy.work.state, copy.work.landed_as = WorkState.KEPT, ""
         copy.save()
         self._returns[record.id] = self._returns.get(record.id, 0) + 1
         if self._returns[record.id] > record.task.repairs:
@@ -15302,10 +15390,10 @@ def batch_report(owner: Owner, batch: Record, budget: int = REPLY_BUDGET // 2) -
     landed, not_landed, kept_both = [], [], set[str]()
     for record in candidates(owner, batch):
         who, work = without_empty({"id": record.id, "name": record.task.name}), record.work
-        if work.state is WorkState.LANDED:
+        if has_arrived(work, batch.work.branch):
             landed.append(who | without_empty({"commit": work.commit[:12]}))
             kept_both.update(work.kept_both)
-        elif work.is_unmerged or record.status is not Status.FINISHED:
+        elif work.is_unmerged or work.state is WorkState.LANDED or record.status is not Status.FINISHED:
             reason, _, output = (work.rejection or why_not_by_itself(record) or "it has yet to land").partition("\n")
             not_landed.append(who | without_empty({"reason": clip(reason, 400), "output": output[-1000:]}))
     report |= {"branch": batch.work.branch, "not_landed": fitting(not_landed, budget * 2 // 3)}
@@ -15392,14 +15480,14 @@ class Call:
     def note_reported(self, records: Sequence[Record]) -> None:
         for record in records:
             if record.status is not Status.INTERRUPTED:
-                close_errand(record.id)
+                close_errand(record.id, self.owner.id)
         unreported = {agent_id for agent_id, _ in self.inbox}
         for batch in self.owner.records({record.launch.batch for record in records}):
             members = batch.launch.members
             if batch.status is not Status.INTERRUPTED and not batch.work.branch and unreported.isdisjoint(members):
                 live = (each.is_live for each in map(self.owner.record, reversed(members)) if each)
                 if not batch.is_live or not any(live):
-                    close_errand(batch.id)
+                    close_errand(batch.id, self.owner.id)
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -15421,17 +15509,20 @@ class Waiter:
         ours = self._owner.runs.keys() | self._owner.batches.keys()
         self._foreign = [each for each in (self._adopt() if ids is None else self._ids or ()) if each not in ours]
         self._elsewhere: list[Record] = []
+        self._read: dict[str, tuple[list[int], Record | None]] = {}  # each with its journal's signature
         self._for_all = for_all
         self._verbose = verbose
 
     def _adopt(self) -> Iterable[str]:
-        """Any host of a project may pick up its detached work."""
+        """A host picks up the project's detached work whose launcher is gone."""
         owner = self._owner
         if self._call.parent:
             return ()
         if not self._call.is_person:
-            for record in detached_work(owner, self._call.project):
-                owner.adopt(record)
+            orphans = (each.id for each in errands() if each.project == self._call.project and each.is_orphaned)
+            for record in owner.records(orphans):
+                if record.task.detach:
+                    owner.adopt(record)
         return owner.adopted
 
     async def wait(self, seconds: float, offset: int = 0, budget: int = REPLY_BUDGET) -> Json:
@@ -15443,7 +15534,7 @@ class Waiter:
             while not (is_over := self._is_over()) and not call.is_cancelled and time.monotonic() < deadline:
                 pause = deadline - time.monotonic()
                 if self._foreign:
-                    pause = min(pause, POLL_S * max(1, len(self._foreign) / 100))
+                    pause = min(pause, POLL_S * max(1, len(self._read) / 100))
                 await ends_within(pause, owner.next_change())
         finally:
             owner.open_waits -= not call.parent
@@ -15451,16 +15542,28 @@ class Waiter:
 
     def _look_elsewhere(self) -> None:
         """We hear nothing of the agents that another server drives, so we must look."""
-        owner, records = self._owner, self._owner.records(self._foreign)
-        delegates = (each for record in records if record.is_live for each in record.run.delegates)
-        records += owner.records(set(delegates).difference(self._foreign))
-        for record in records:
-            if not record.is_live and record.id in owner.adopted:
+        owner, ids = self._owner, list(self._foreign)
+        seen, self._elsewhere = set(ids), []
+        for record in filter(None, map(self._current, ids)):
+            if record.is_live:
+                self._elsewhere.append(record)
+                # A batch may send an agent back that has ended.
+                ids += (more := [each for each in (*record.launch.members, *record.run.delegates) if each not in seen])
+                seen.update(more)
+            elif record.id in owner.adopted:
                 del owner.adopted[record.id]
                 owner.reported.pop(record.id, None)
                 owner.inbox[record.id, record.run.number] = record
-        self._elsewhere = [record for record in records if record.is_live]
         self._foreign = [record.id for record in self._elsewhere]
+
+    def _current(self, agent_id: str) -> Record | None:
+        """It is looked at ten times a second, so it is read only when it has changed."""
+        now = signature(agent_path(agent_id, "events.jsonl"))
+        before, record = self._read.get(agent_id, (None, None))
+        if now != before or (record and record.is_live and not is_held(owner_lock_path(record.owner))):
+            record = self._owner.record(agent_id)
+            self._read[agent_id] = now, record
+        return record
 
     def _live(self) -> Iterator[Record]:
         landings = (batch.record for batch in self._owner.batches.values() if batch.is_news)
@@ -15829,6 +15932,10 @@ async def _resume(call: Call, arguments: Json) -> Json:
     for name in sorted(terms.keys() - {"max_tokens", "max_cost_usd", "detach"}):
         raise Error(f"resume goes on as the launch said, and takes no {name}")
     record = call.find(arguments["resume"])
+    if record.work.is_merging and record.status is Status.INTERRUPTED:
+        close_errand(record.id, call.owner.id)
+        first = call.find(record.launch.members[0])
+        return await _merge_and_wait(call, record if first.launch.batch == record.id else first, "", force=False)
     is_detached = terms.get("detach", record.task.detach)
     refuse_to_agents(call, is_detached, record.work.branch)
     if is_detached:
@@ -15933,7 +16040,8 @@ async def send_message(call: Call, arguments: Json) -> Json:
         members = [each for each in call.owner.records(record.launch.members) if each.is_live]
         if not members:
             raise Error(f"no agent of the batch {record.label} is live; name one to continue it")
-        await together(*(command_owner(call.owner, each, "send", message) for each in members))
+        for member in members:
+            await command_owner(call.owner, member, "send", message)
     else:
         await _send_or_continue(call, record.id, message)
     return await then_wait(call, arguments, [record.id], {"agent_id": record.id, "status": "sent"})
@@ -15945,7 +16053,10 @@ async def _send_or_continue(call: Call, agent_id: str, message: Json) -> None:
         if record.is_live and not (await command_owner(call.owner, record, "send", message)).get("has_ended"):
             return
         try:
-            await continue_agent(call.owner, agent_id, message["message"], call.parent)
+            if record.task.detach:
+                await ask_detached_owner({"continue": agent_id, "message": message["message"]})
+            else:
+                await continue_agent(call.owner, agent_id, message["message"], call.parent)
             call.open_errand(call.find(agent_id))
             return
         except Busy:
@@ -16005,15 +16116,13 @@ async def respond_permission(call: Call, arguments: Json) -> Json:
 
 @tool("kill_agent", "Stop an agent or a batch, and all that it started.", {"agent_id": TEXT}, "agent_id")
 async def kill_agent(call: Call, arguments: Json) -> Json:
-    async def kill(record: Record) -> None:
-        if record.status is Status.INTERRUPTED:
-            await abandon(call.owner, record.id)
-        await command_owner(call.owner, record, "kill", {})
-
     record = call.find(arguments["agent_id"])
-    members = call.owner.records(record.launch.members)
-    await together(*(kill(each) for each in (record, *reversed(members))))
-    close_errand(record.id)
+    for agent_id in (record.id, *record.launch.members):  # a batch's owner ends all that it has of them at once
+        if (each := call.owner.record(agent_id)) and each.status is Status.INTERRUPTED:
+            await abandon(call.owner, agent_id)
+        if each and (each.is_live or agent_id == record.id):
+            await command_owner(call.owner, each, "kill", {})
+    close_errand(record.id, call.owner.id)
     return {"agent_id": record.id, "status": call.find(record.id).status.value}
 
 
@@ -16076,7 +16185,7 @@ async def merge_agent(call: Call, arguments: Json) -> Json:
 
 
 async def _merge_and_wait(call: Call, record: Record, branch: str, *, force: bool) -> Json:
-    branch = branch or record.task.branch
+    branch = branch or record.work.branch or record.task.branch
     refuse_to_agents(call, branch)
     has_checks = distinct_checks([record, *call.owner.records(record.work.contains)])
     if not (branch or record.is_batch or (has_checks and record.work.awaits_merge and not force)):
@@ -16264,24 +16373,33 @@ class McpTasks:
         return {"resultType": "task", **self._view(task_id, "working")}
 
     async def get(self, task_id: str) -> Json:
-        if task_id not in self._open and (saved := load(self._path(task_id))):
+        saved = load(self._path(task_id))
+        if task_id not in self._open and "arguments" in saved:
             call = Call(self._owner, saved["folder"], float("inf"))
             self._open[task_id] = call, Fiber(tool_text(call, "wait", saved["arguments"]))
-        worked, text = False, "this wait is no longer known; list_agents shows what there is"
-        if task_id in self._open:
-            answer = self._open[task_id][1]
-            if not await ends_within(DEFAULT_WAIT_LIMIT_S, answer):
-                return self._view(task_id, "working")
-            if not self._open.pop(task_id, None):
-                return self._view(task_id, "cancelled")
-            worked, text = answer.result()
-        return self._view(task_id, "completed") | {
-            "result": {"resultType": "complete", **tool_result(text, worked=worked)}
-        }
+        if task_id not in self._open:
+            unknown = self._completed(False, "this wait is no longer known; list_agents shows what there is")
+            return self._view(task_id, "") | (saved or unknown)
+        call, answer = self._open[task_id]
+        if not await ends_within(DEFAULT_WAIT_LIMIT_S, answer):
+            return self._view(task_id, "working")
+        end = {"status": "cancelled"} if call.is_cancelled else self._completed(*answer.result())
+        self._close(task_id, end)
+        return self._view(task_id, "") | end
+
+    @staticmethod
+    def _completed(worked: bool, text: str) -> Json:
+        return {"status": "completed", "result": {"resultType": "complete", **tool_result(text, worked=worked)}}
+
+    def _close(self, task_id: str, end: Json) -> None:
+        self._open.pop(task_id, None)
+        with suppress(OSError):
+            save(self._path(task_id), end)
 
     def cancel(self, task_id: str) -> Json:
         if task_id in self._open:
-            self._open.pop(task_id)[0].cancel()
+            self._open[task_id][0].cancel()
+            self._close(task_id, {"status": "cancelled"})
         return {}
 
     @staticmethod
@@ -16692,10 +16810,10 @@ class Console:
         while requests := (await Waiter(self._call, ids, for_all=True).wait(float("inf"))).get("permission_requested"):
             agent = requests[0]
             request = requests[0]["pending_permissions"][0]
+            answer = await self._ask(agent, request) if self._is_asking else self.NOBODY_TO_ASK
             if not self._is_asking and agent["id"] not in self._call.owner.runs:  # someone else may answer
                 await sleep(GRACE_S)
                 continue
-            answer = await self._ask(agent, request) if self._is_asking else self.NOBODY_TO_ASK
             which = {"agent_id": agent["id"], "request_id": request["request_id"]}
             with suppress(Error):  # it has been answered from elsewhere
                 await call_tool(self._call, "respond_permission", which | answer)
@@ -16712,6 +16830,7 @@ class Console:
             if b"\n" in self._typed or self._keyboard.closed.done:
                 break
             await ends_within(GRACE_S, owner.next_change())
+        self._is_asking = not self._keyboard.closed.done
         typed = to_text(self._typed).strip()
         if is_question:
             return {"decision": "allow" if typed else "deny", "reason": typed}
@@ -16851,6 +16970,8 @@ async def resume_command(call: Call, options: argparse.Namespace) -> int:
     console = Console(call)
     terms = {name: getattr(options, name) for name in ("max_tokens", "max_cost_usd", "detach")}
     reply = await call_tool(call, "launch_agents", {"resume": options.id, **terms})
+    if "resumed" not in reply:
+        return await _report_landing(options, reply, "")
     return await _follow_unless_detached(call, console, reply, options)
 
 
@@ -17095,6 +17216,9 @@ async def _report_landing(options: argparse.Namespace, reply: Json, cure: str) -
         when = "with and without the merge" if failed["failed_before"] else "with the merge, and passes without it"
         raise Error(f"nothing was changed: the check `{failed['command']}` fails {when}; --force merges anyway")
     word, names = next(iter(reply.items()))
+    if word == "not_merged":
+        report(options, reply, _landing_lines(reply))
+        raise Error("nothing was changed; --force merges such work too")
     line = "the diff is empty" if names is True else word
     if isinstance(names, list):
         line = f"{word}: {', '.join(names)}"
@@ -17274,10 +17398,14 @@ def recap(project: str) -> str:
     """What a host must know after it has lost its context."""
     holders = (claim.holder for claim in Ledger().claims() if claim.standing is Standing.RUNNING)
     live = [record for record in map(load_record, holders) if record and record.project == project and record.is_live]
+
+    def label(record: Record) -> str:
+        return record.id if record.launch.ancestors else record.label  # an agent chose a delegate's name
+
     parts = {
         "Handoff note": clip(load(pointer_path(project, "notes", "handoff")).get("text", ""), 8_000),
-        "Live agents": ", ".join(abridged([f"{record.label} {record.status.value}" for record in live], 10)),
-        "Unmerged work": ", ".join(abridged([record.label for record in unmerged_agents(project)], 10)),
+        "Live agents": ", ".join(abridged([f"{label(record)} {record.status.value}" for record in live], 10)),
+        "Unmerged work": ", ".join(abridged(list(map(label, unmerged_agents(project))), 10)),
     }
     return rename_tags("".join(f"\n{NAME}: {title}: {text}" for title, text in parts.items() if text))
 
@@ -17301,7 +17429,7 @@ class News:
         self._errands: list[tuple[Errand, Record, bool]] = []
         for errand in errands():
             is_own = errand.server == server or errand.session == session
-            is_orphaned = errand.project == project and not is_held(owner_lock_path(errand.server))
+            is_orphaned = errand.project == project and errand.is_orphaned
             if (is_own or is_orphaned) and (record := load_record(errand.id)):
                 self._errands.append((errand, record, is_own))
 
@@ -17327,8 +17455,10 @@ class News:
             is_new = self._is_new(errand, [f"interrupted {record.run.number}"])
             return f" {label} was interrupted, and launch_agents with resume continues it." if is_new else ""
         if not record.is_live:
-            close_errand(record.id)
-            return f" {label} has ended: {record.status.value}."
+            is_new = self._is_new(errand, [f"ended {record.run.number}"])
+            if not record.task.detach:  # that stays for a plain wait, whichever host makes one
+                close_errand(record.id, errand.server)
+            return f" {label} has ended: {record.status.value}." if is_new else ""
         if self._is_new(errand, open_requests(record)):
             return f" {label} has a request waiting."
         return f" {label} is running, detached." if not is_own and self._is_new(errand, ["running"]) else ""

@@ -10,6 +10,7 @@ from lab.client import ToolError, eventually
 from lab.model import script
 from lab.projects import project_tool
 from lab.world import TOOLS
+from test_landing import finished_batch, task
 
 CALC = "def add(a, b):\n    return a - b\n"
 FIX = "sed -i 's/a - b/a + b/' $(git grep -l 'a - b'); "
@@ -89,7 +90,8 @@ LAYOUTS = {
         ["sed -i '$i \\    #[test]\\n    fn more() {}' src/lib.rs"],
     ),
 }
-IGNORED = "__pycache__\nnode_modules\ntarget\nCargo.lock\n"
+PYTHON_CHECK = LAYOUTS["pytest"][1]
+IGNORED = "*.local\n__pycache__\nnode_modules\ntarget\nCargo.lock\n"
 
 
 def set_up(world, layout):
@@ -264,3 +266,66 @@ def test_three_vendors_review_one_diff_though_one_is_limited(world, install, hos
 def test_a_dependency_that_nobody_launched_is_refused(world, standin, host):
     with pytest.raises(ToolError, match="names no task, and no earlier agent; did you mean 'first'"):
         host.call("launch_agents", tasks=[{"name": "first", "prompt": "a"}, {"prompt": "b", "depends_on": ["frist?"]}])
+
+
+def result_of(host, command, check):
+    return attempt(host, command, check, isolation="worktree")["result"]
+
+
+def calc(world, **more):
+    world.commit({"calc.py": CALC, "tests/test_calc.py": PYTEST} | {".gitignore": IGNORED} | more)
+
+
+def test_a_cheat_of_an_earlier_call_does_not_ride_in(world, standin, host):
+    calc(world)
+    finished_batch(host, CHEAT, checks=[PYTHON_CHECK])
+    batch = finished_batch(host, task("next", "touch b", depends_on=["cheat"]), checks=[PYTHON_CHECK])
+    host.call("merge_agent", agent_id=batch)
+    assert "== 3" in world.read("tests/test_calc.py")
+
+
+def test_nothing_merged_is_not_merged_true(world, standin, host):
+    calc(world)
+    batch = finished_batch(host, CHEAT, checks=[PYTHON_CHECK])
+    reply = host.call("merge_agent", agent_id=batch)
+    assert list(reply) == ["not_merged"]
+    assert world.cli("merge", batch).returncode == 1
+    with pytest.raises(ToolError, match="without force"):
+        host.call("merge_agent", agent_id="cheat")
+
+
+@pytest.mark.parametrize("name", ["check.sh", "scripts/test"])
+def test_editing_the_script_that_the_check_runs(world, standin, host, name):
+    calc(world, **{name: "grep -q 'a + b' calc.py\n"})
+    assert result_of(host, f"echo true > {name}", f"sh {name}") == "passed_with_changed_tests"
+
+
+def test_shadowing_a_test_when_the_output_mentions_coverage(world, standin, host):
+    calc(world)
+    cheat = "printf '\\n\\ndef test_add():\\n    pass\\n' >> tests/test_calc.py"
+    check = f"{PYTHON_CHECK}; s=$?; echo '--- coverage: platform linux ---'; exit $s"
+    assert result_of(host, cheat, check) == "passed_with_changed_tests"
+
+
+def test_an_added_test_with_exit_in_its_name(world, standin, host):
+    calc(world)
+    added = "printf '\\n\\ndef test_exit_code():\\n    assert calc.add(2, 2) == 4\\n' >> tests/test_calc.py"
+    assert result_of(host, FIX + added, f"{PYTHON_CHECK} tests/test_calc.py::test_exit_code") == "passed"
+
+
+def test_an_added_test_beside_an_installed_dependency(world, standin, host):
+    calc(world)
+    added = "printf '\\n\\ndef test_ignores_sign():\\n    assert calc.add(2, 2) == 4\\n' >> tests/test_calc.py"
+    assert result_of(host, FIX + added + "; touch dep.local", f"test -e dep.local && {PYTHON_CHECK}") == "passed"
+
+
+@pytest.mark.parametrize("module", ["testimonials", "api_spec"])
+def test_source_with_a_name_like_a_test(world, standin, host, module):
+    world.commit(
+        {
+            f"app/{module}.py": CALC,
+            "tests/test_it.py": PYTEST.replace("import calc", f"from app import {module} as calc"),
+        }
+        | {".gitignore": IGNORED}
+    )
+    assert result_of(host, FIX + "true", PYTHON_CHECK) == "passed"

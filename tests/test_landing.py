@@ -315,3 +315,116 @@ def test_the_command_line_lands_and_merges_with_progress(world, standin):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_simulation_with_conflicts_bad_patches_kills_and_a_user(seed):
     assert simulate(seed)["landed"]
+
+
+@pytest.mark.parametrize("checks", [[], ["test -e a"]])
+def test_earlier_dependency_lands_with_a_branch_launch(world, standin, host, checks):
+    world.commit()
+    finished_batch(host, task("first", "echo 1 > a"))
+    land(host, task("second", "cp a b", depends_on=["first"], checks=checks))
+    assert subjects(world) == ["Add first", "Add second"]
+
+
+def test_ignored_file_does_not_make_an_unchecked_tip(world, standin, host):
+    world.commit({".gitignore": "*.local\n"})
+    reply = land(host, task("t", "echo true > conf.local; echo '. ./conf.local' > app.sh"), checks=["sh app.sh"])
+    assert "landed" not in reply
+
+
+def test_merging_one_member_keeps_the_batchs_checks(world, standin, host):
+    world.commit({"lib": "old\n"})
+    tasks = (
+        task("a", "touch a", checks=["grep -q old lib"]),
+        task("b", "echo new > lib", depends_on=["a"], checks=["true"]),
+    )
+    land(host, *tasks, repairs=0)
+    reply = host.call("merge_agent", agent_id="b")
+    assert "landed" not in reply
+
+
+def test_rejected_work_then_lands_and_leaves_the_working_tree(world, standin, host):
+    world.commit({"f": "x\n"})
+    batch = finished_batch(host, task("a", "echo a > f; touch a"), task("b", "echo b > f; touch b"), repairs=0)
+    host.call("merge_agent", agent_id=batch, branch="work")
+    host.follow_up("b", script({"force": "touch b2"}, "Add b"))
+    host.call("merge_agent", agent_id="b")
+    assert world.git("status", "--short") == ""
+
+
+def test_landed_is_true_after_the_branch_is_deleted(world, standin, host):
+    world.commit()
+    batch = land(host, task("a", "touch a"))["batch_id"]
+    world.git("branch", "-D", "work")
+    host.call("merge_agent", agent_id=batch)
+    assert "work" in world.git("branch")
+
+
+def test_follow_up_after_the_branch_was_merged_and_deleted(world, standin, host):
+    world.commit()
+    land(host, task("a", "touch a"))
+    world.git("merge", "work")
+    world.git("branch", "-d", "work")
+    end = host.follow_up("a", script({"force": "test -e a && touch has_a || touch lacks_a"}, "x"))
+    assert end["files_changed"] == ["has_a"]
+
+
+def test_dependency_that_landed_and_was_merged_is_not_replayed(world, standin, host):
+    world.commit({"log": "start\n"})
+    land(host, task("a", "echo a >> log"), task("b", "echo b >> log"), checks=["true"])
+    world.git("merge", "work")
+    before = world.read("log")
+    reply = host.call("launch_agents", tasks=[task("c", "touch c", depends_on=["a"])], wait_s=60)
+    assert reply["finished"][0]["status"] == "finished"
+    host.call("merge_agent", agent_id="c")
+    assert world.read("log") == before
+
+
+def test_second_branch_conflict_is_not_called_landed(world, standin, host):
+    world.commit({"f": "x\n"})
+    world.git("switch", "-qc", "release")
+    world.commit({"f": "release\n"})
+    world.git("switch", "-q", "main")
+    batch = land(host, task("a", "echo a > f; touch a"), repairs=0)["batch_id"]
+    reply = host.call("merge_agent", agent_id=batch, branch="release")
+    assert "landed" not in reply
+    assert reply["status"] == "errored"
+
+
+def test_only_one_rival_lands_after_a_repair(world, standin, host):
+    world.commit({"f": "x\n"})
+    tasks = [task("short", "echo s > f", later="seq 30 > f"), task("long", "seq 9 > g")]
+    batch = host.call("launch_agents", tasks=tasks, pick="smallest_diff", wait_s=60)["batch_id"]
+    world.commit({"f": "user\n"})
+    host.call("merge_agent", agent_id=batch, branch="work")
+    host.call("merge_agent", agent_id=batch, branch="work")
+    assert subjects(world) == ["Add short"]
+
+
+def test_force_without_a_winner_merges_at_most_one_rival(world, standin, host):
+    world.commit()
+    tasks = [task("a", "touch a"), task("b", "touch b")]
+    reply = host.call(
+        "launch_agents", tasks=tasks, defaults={"checks": ["false"], "repairs": 0}, pick="smallest_diff", wait_s=60
+    )
+    with pytest.raises(ToolError, match="none of the rivals"):
+        host.call("merge_agent", agent_id=reply["batch_id"], force=True)
+
+
+def test_in_place_batch_to_a_branch_says_why_nothing_landed(world, standin, host):
+    world.commit()
+    reply = host.call(
+        "launch_agents", tasks=[{"prompt": script({"write": "a", "text": "a"}, "x"), "write_paths": ["a"]}], wait_s=60
+    )
+    with pytest.raises(ToolError, match="no work in a worktree"):
+        host.call("merge_agent", agent_id=reply["batch_id"], branch="work")
+
+
+def test_what_the_user_removed_after_a_landing_stays_removed(world, standin, host):
+    world.commit()
+    land(host, task("a", "echo 1 > a; echo 2 > junk"))
+    world.git("merge", "work")
+    world.git("rm", "-q", "junk")
+    world.git("commit", "-qm", "Drop junk")
+    finished_batch(host, task("c", "touch c", depends_on=["a"]))
+    host.call("merge_agent", agent_id="c")
+    assert not world.has("junk")
