@@ -194,8 +194,8 @@ def one_line(text: str, limit: int) -> str:
 
 
 def last_lines(output: str, limit: int) -> str:
-    """The end of what a program printed, without its colours."""
-    text = re.sub(r"\x1b\[[\d;]*m", "", output).strip()
+    """The end of what a program printed, without its colours and other escape codes."""
+    text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)", "", output).strip()
     return text if len(text) <= limit else text[-limit:].partition("\n")[2] or text[-limit:]
 
 
@@ -1103,6 +1103,19 @@ def own_command() -> list[str]:
     return [sys.executable, script]
 
 
+def run_in_terminal(argv: Sequence[str], cwd: str, env: Mapping[str, str], namespace: Sequence[int]) -> int:
+    """For a person: it gets our terminal, and Ctrl-C is for it alone."""
+    import subprocess
+
+    def enter() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if sys.platform != "win32":
+            _enter_namespace(namespace)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return subprocess.call(argv, cwd=cwd, env=env, preexec_fn=None if WINDOWS else enter)
+
+
 def start_detached(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     """Outside our terminal and our process group. It must also call `leave_parent`."""
     no_console_and_no_job = 0x08000000 | 0x200 | 0x01000000
@@ -1425,6 +1438,13 @@ else:
         prctl = ctypes.CDLL(None).prctl
         return lambda option, value: prctl(option, value, 0, 0, 0)
 
+    def _enter_namespace(namespace: Sequence[int]) -> None:
+        if namespace:
+            folder = os.getcwd()
+            for descriptor in namespace:
+                _call_libc("setns", descriptor, 0)
+            os.chdir(folder)
+
     def _split_off_keeper(
         ends: tuple[int, int, int], title: str, prctl: Callable[[int, Any], object], namespace: Sequence[int]
     ) -> None:
@@ -1438,11 +1458,7 @@ else:
         leader = os.fork()
         if leader == 0:
             os.setpgid(0, 0)
-            if namespace:
-                folder = os.getcwd()
-                for descriptor in namespace:
-                    _call_libc("setns", descriptor, 0)
-                os.chdir(folder)
+            _enter_namespace(namespace)
             prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM))
             if LINUX:  # should the keeper be killed, its end of the pipe closes, and the kernel signals our group
                 fcntl.fcntl(alarm, fcntl.F_SETOWN, -os.getpid())
@@ -2645,6 +2661,7 @@ class Launched(NamedTuple):
     pick: str = ""
     optional: Sequence[str] = ()  # those of its dependencies that may fail
     may_fail: bool = False  # it is such a one to all that depend on it
+    trace: str = ""  # its launcher's TRACEPARENT
     batch: str = ""
     members: Sequence[str] = ()  # a batch has a journal too; these are its agents, each after those it depends on
 
@@ -2698,10 +2715,14 @@ class Spent(NamedTuple):
 
 
 class Logged(NamedTuple):
-    """Something for the log alone: a prompt, a verdict, or what the agent said."""
+    """Something for the log alone: a prompt, a verdict, the result of an action, or what the agent said."""
 
     kind: str = ""
     text: str = ""
+    action: str = ""  # the same for a verdict and its result
+    tool: str = ""
+    exit_code: int | None = None
+    seconds: float = 0
 
 
 class Messaged(NamedTuple):
@@ -2741,6 +2762,7 @@ class Checked(NamedTuple):
     position: int = 0  # among the task's checks
     exit_code: int | None = None
     output: str = ""  # its end
+    seconds: float = 0
 
 
 class TestsChanged(NamedTuple):
@@ -2888,6 +2910,8 @@ def log_entry(event: Event) -> Logged | None:
     if isinstance(event, Ended):
         unlisted = event.files_changed if len(event.files_changed) > MAX_LISTED_FILES else ()
         return Logged(event.status, "\nchanged: ".join((event.message, *unlisted)))
+    if isinstance(event, Logged) and event.exit_code is not None:
+        return Logged(event.kind, f"exit {event.exit_code}\n{event.text}".rstrip())
     return event if isinstance(event, Logged) else None
 
 
@@ -2912,6 +2936,16 @@ def live_entry(record: Record) -> Json:
     return without_empty(
         brief(record) | {"pending_permissions": shown, "more_requests": len(requests) - len(shown) or None}
     )
+
+
+def span_id(*names: object) -> str:
+    return digest(names)[:16]
+
+
+def trace_of(traceparent: str) -> tuple[str, str, str]:
+    """The trace, the span and the flags; all empty unless it is valid."""
+    found = re.fullmatch(r"[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})", traceparent)
+    return (found[1], found[2], found[3]) if found else ("", "", "")
 
 
 def overrun(terms: Task, runs: Sequence[RunRecord]) -> str:
@@ -3262,6 +3296,13 @@ def log_from(agent_id: str, offset: int) -> Iterator[tuple[int, str]]:
             yield max(start, offset), text[max(0, offset - start) :]
 
 
+def all_events(agent_id: str) -> Iterator[tuple[Event, float]]:
+    for _, row in journal_rows(agent_id, 0, with_log=True):
+        event, fields = parse_row(row, agent_id)
+        if event is not None:
+            yield event, fields["at"]
+
+
 class Journal:
     """An agent's events, and the record that they give. While the disk is full, new ones wait in memory."""
 
@@ -3363,12 +3404,12 @@ class Journal:
         with suppress(OSError):
             self.catch_up()
 
-    def log(self, kind: str, text: str) -> None:
+    def log(self, kind: str, text: str, **facts: Any) -> None:
         size = file_size(self._path)
         if size + len(text) >= MAX_LOG_BYTES or self._unwritten:
             text = one_line(text, 200)
         if size < 2 * MAX_LOG_BYTES and len(self._unwritten) < MB:
-            self.add(Logged(kind, text))
+            self.add(Logged(kind, text, **facts))
 
     def warn(self, warning: str) -> None:
         if warning not in self.record.run.warnings and len(self.record.run.warnings) < 5:
@@ -3471,6 +3512,19 @@ def register(record: Record) -> None:
         save(pointer_path(record.project, "names", record.task.name), {"id": record.id})
     if record.task.key:
         save(pointer_path(record.project, "keys", record.task.key), {"id": record.id, "at": time.time()})
+
+
+def recent_agents() -> list[Record]:
+    """Of every project: those that have ended within a day, newest last."""
+    paths = matching_files(state_path("projects"), ["*/history.jsonl"])
+    ids = [
+        row["id"]
+        for path in paths
+        if seconds_since_change(path) < DAY_S
+        for row in itertools.islice(load_rows(path), 50)
+    ]
+    ended = [record for record in map(load_record, ids) if record and time.time() - record.run.ended < DAY_S]
+    return sorted(ended, key=lambda record: record.run.ended)[-50:]
 
 
 def copy_owners() -> Iterator[Record]:
@@ -5448,6 +5502,11 @@ class Verdict(NamedTuple):
         return [path for effect in self.effects for path in effect.overwrites if is_own_text]
 
     @property
+    def opens_secrets(self) -> bool:
+        paths = (path for effect in self.effects for path in (*effect.reads, *effect.mentions))
+        return any(effect.variable or effect.secret for effect in self.effects) or any(map(is_secret, paths))
+
+    @property
     def may_change(self) -> bool:
         return any(effect.kind > Kind.SAFE for effect in self.effects)
 
@@ -5584,6 +5643,43 @@ def is_secret(path: str) -> bool:
     if name == "environ":
         return path.startswith("/proc/")
     return name.lower() != "config" and not re.fullmatch(TEMPLATE_NAMES, name)
+
+
+class Redactor:
+    """Takes out of a program's output the secrets that we know, and what looks like one."""
+
+    ASSIGNMENT = r"""(?m)([A-Za-z_]\w{0,80})["']?[ \t]*[=:][ \t]*["']?([^\s"']{6,})"""
+    TOKENS = (
+        r"-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*?(?:END [A-Z ]*-----|\Z)|(?<=://)[^/@\s]+(?=@)|(?<=[Bb]earer )\S+"
+        r"|\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox.-|npm_|AKIA|eyJ)[\w.-]{16,}"
+    )
+
+    def __init__(self, root: str) -> None:
+        values = [value for name, value in os.environ.items() if is_secret_variable(name)]
+        for path in (os.path.join(root, name) for name in list_folder(root)):
+            if is_secret(path) and os.path.isfile(path) and os.access(path, os.R_OK):
+                values += (value for _, value in re.findall(self.ASSIGNMENT, to_text(read_bytes(path, 0, 65536))))
+        self._values = sorted({value for value in values if len(value) >= 8}, key=len, reverse=True)
+
+    def __call__(self, output: str, limit: int) -> str:
+        """Only its end is returned."""
+        text = self.without_known(last_lines(output[-16 * limit :], 8 * limit))
+        return last_lines(re.sub(self.ASSIGNMENT, self._hide_if_secret, re.sub(self.TOKENS, "[secret]", text)), limit)
+
+    def without_known(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, "[secret]")
+        return text
+
+    @staticmethod
+    def _hide_if_secret(match: re.Match[str]) -> str:
+        is_prose = match[0][len(match[1])] == ":" and match[1].lower() in (
+            "pass",
+            "token",
+            "key",
+        )  # as in "PASS: a test"
+        is_secret_name = not is_prose and re.search(SECRET_VARIABLES, match[1], re.I)
+        return match[0].removesuffix(match[2]) + "[secret]" if is_secret_name else match[0]
 
 
 def is_not_utf8(path: str) -> bool:
@@ -6417,6 +6513,9 @@ class Acted(NamedTuple):
     """An action that was asked about is over."""
 
     ask_id: str
+    output: str = ""
+    has_failed: bool = False
+    exit_code: int | None = None  # if the CLI tells of one
 
 
 class Withdrawn(NamedTuple):
@@ -6562,9 +6661,9 @@ class Driver:
     def _reply(self, request: Json, result: Json) -> None:
         self.outputs.append(Send({"jsonrpc": "2.0", "id": request["id"], "result": result}))
 
-    def _note_acted(self, call_id: str) -> None:
+    def _note_acted(self, call_id: str, output: str, has_failed: bool, exit_code: int | None) -> None:
         if call_id in self._ask_ids:
-            self.outputs.append(Acted(self._ask_ids.pop(call_id)))
+            self.outputs.append(Acted(self._ask_ids.pop(call_id), output[-20_000:], has_failed, exit_code))
 
     def _ask(self, ask_id: object, request: Any, action: Action, call_id: str = "") -> None:
         self._requests[str(ask_id)] = request
@@ -6735,13 +6834,21 @@ class ClaudeDriver(Driver):
             self._on_assistant(message)
         elif kind == "user" and isinstance(blocks := message["message"]["content"], list):
             for block in blocks:
-                self._note_acted(block.get("tool_use_id", "none"))
+                self._on_tool_result(block)
         elif kind == "rate_limit_event":
             self._limit = message["rate_limit_info"] if message["rate_limit_info"].get("status") == "rejected" else {}
         elif kind == "system" and message.get("subtype") == "api_retry":
             self._on_retry(message)
         elif kind == "result":
             self._on_result(message)
+
+    def _on_tool_result(self, block: Json) -> None:
+        content = block.get("content") or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        has_failed = bool(block.get("is_error"))
+        status = re.match(r"Exit code (\d+)", text) if has_failed else None
+        output = text[status.end() :] if status else text
+        self._note_acted(block.get("tool_use_id", "none"), output, has_failed, int(status[1]) if status else None)
 
     def _on_retry(self, message: Json) -> None:
         """A retry or two renew a token or pass a blip. All of them would take minutes."""
@@ -7140,7 +7247,9 @@ class CodexDriver(Driver):
     def _on_item(self, item: Json) -> None:
         self._retries = 0
         self._changes.pop(item["id"], None)
-        self._note_acted(item["id"])
+        self._note_acted(
+            item["id"], item.get("aggregatedOutput") or "", item.get("status") == "failed", item.get("exitCode")
+        )
         has_acted = item["type"] in ("commandExecution", "fileChange") and item.get("status") == "completed"
         if item["type"] == "userMessage":
             for text in (part.get("text", "") for part in item["content"]):
@@ -7169,7 +7278,7 @@ class CodexDriver(Driver):
     def _on_request(self, message: Json, method: str, given: Json) -> None:
         cwd = given.get("cwd") or self.options.cwd
         self._asked_items.add(given.get("itemId", ""))
-        if not self._advance:  # it tells of a request only when its actions are over, which is late for a budget
+        if self._last_tokens and not self._advance:  # it tells of a request only after its actions: late for a budget
             self._advance = self._last_tokens
             self.outputs.append(Spent(self._advance))
         if method == "item/tool/call":
@@ -7363,7 +7472,9 @@ class AcpDriver(Driver):
 
     def _on_update(self, update: Json) -> None:
         if update.get("status") in ("completed", "failed"):
-            self._note_acted(update.get("toolCallId", "none"))
+            output = "".join(part.get("content", {}).get("text", "") for part in update.get("content") or ())
+            exit_code = (update.get("rawOutput") or {}).get("metadata", {}).get("exit")
+            self._note_acted(update.get("toolCallId", "none"), output, update["status"] == "failed", exit_code)
         if update["sessionUpdate"] == "agent_message_chunk":
             self._text.write(update["content"].get("text", ""))
             if self._text.tell() > MAX_MESSAGE_BYTES:
@@ -7794,6 +7905,8 @@ class Provider(NamedTuple):
     skills_folder: str = ""
     login_file: str = ""  # in the home folder itself
     install_folders: Sequence[str] = ()
+    vendor: str = ""  # as OpenTelemetry names it
+    resume: Sequence[str] = ()  # the arguments, command by command, with which a person takes up a conversation
     vet: Callable[[Policy], object] = ignore  # raises if it would read a secret before any gate can see it
 
 
@@ -7808,6 +7921,8 @@ PROVIDERS = {
         abilities=("max_cost_usd", "can_delegate", "remote"),
         login_file=".claude.json",
         install_folders=["~/.claude/local"],
+        vendor="anthropic",
+        resume=["--resume {id}"],
         vet=refuse_secret_imports,
     ),
     "codex": Provider(
@@ -7820,6 +7935,9 @@ PROVIDERS = {
         abilities=("can_delegate", "remote"),
         instruction_files=("AGENTS.override.md", "AGENTS.md"),  # it loads none from a folder that it does not trust
         skills_folder=".codex/skills",
+        vendor="openai",
+        # Its daemon would hold the thread for a minute after the person has left.
+        resume=["unarchive {id}", "resume {id} -C . -s workspace-write -a on-request --no-daemon"],
     ),
     "gemini": Provider(
         GeminiDriver,
@@ -7830,6 +7948,8 @@ PROVIDERS = {
         tiers=dict(zip(TIERS, ("-flash-lite", "-flash", "-pro", "-pro"))),
         is_spare=True,
         instruction_files=("GEMINI.md", "AGENTS.md"),  # it loads none from a folder that it does not trust
+        vendor="gcp.gemini",
+        resume=["--skip-trust --resume {id}"],
     ),
     "opencode": Provider(
         OpencodeDriver,
@@ -7845,6 +7965,8 @@ PROVIDERS = {
         is_spare=True,
         instruction_files=("AGENTS.md", "CLAUDE.md"),  # it loads none once the project's config is switched off
         install_folders=["~/.opencode/bin"],
+        vendor="opencode",
+        resume=["--session {id}"],
     ),
 }
 SPARE_PROVIDERS = [name for name, provider in PROVIDERS.items() if provider.is_spare]
@@ -8300,6 +8422,7 @@ _run() {{
   exec 9> >(exec >&- 2>&-; set -m; {{ read -r _ || kill -KILL -- -$_job; }} <&0 &)
   wait $_job 2>/dev/null; _status=$?
   echo >&9
+  echo $_status >"$_pass.used"
   return $_status
 }}
 
@@ -8387,6 +8510,11 @@ class Shell:
     @property
     def has_passes(self) -> bool:
         return bool(self._passes)
+
+    def exit_code(self, action_id: str) -> int | None:
+        """Of a confined command that has ended."""
+        told = read_bytes(self._passes[action_id] + ".used").strip() if action_id in self._passes else b""
+        return int(told) if told.isdigit() else None
 
     def withdraw(self, action_id: str) -> None:
         if path := self._passes.pop(action_id, ""):
@@ -10819,6 +10947,7 @@ STOPPED_BY_A_SANDBOX = (
 async def run_check(
     command: str, bounds: Bounds | None, site: Site, surroundings: Surroundings, sandbox: Sandbox
 ) -> Checked:
+    began = time.monotonic()
     mark = f"[{random_hex(8)}]"  # a far side prints it after the check, so without it the connection was cut
     try:
         site, line = await surroundings.around_check(site, command)
@@ -10837,7 +10966,8 @@ async def run_check(
         result = "not_started"
     elif bounds and outcome.status and re.search(STOPPED_BY_A_SANDBOX, output):
         output += f"\n[This ran {describe_bounds(bounds, site.policy)}. The launch argument `sandbox` widens that.]"
-    return Checked(command, result, exit_code=outcome.status, output=output.replace(mark, "").strip())
+    output = Redactor(site.policy.origin or site.policy.root).without_known(output.replace(mark, "").strip())
+    return Checked(command, result, exit_code=outcome.status, output=output, seconds=round(time.monotonic() - began, 3))
 
 
 # ---- Changesets ------------------------------------------------------------------------------------------------------
@@ -12339,7 +12469,13 @@ def review_task(author: Plan, record: Record, patch: bytes) -> Task:
     parts["Its answer"] = to_text(read_answer(record.id, run.number, 0, 8_000))
     parts["Its diff"] = diff
     material = "".join(f"\n\n# {title}\n{text}" for title, text in parts.items() if text)
-    task = Task(REVIEW_BRIEF + rename_tags(material), policy.cwd, task_category="quality_review", read_only=True)
+    task = Task(
+        REVIEW_BRIEF + rename_tags(material),
+        policy.cwd,
+        clip(f"review of {record.nickname}", 64),
+        "quality_review",
+        read_only=True,
+    )
     return task._replace(output_schema=REVIEW_SCHEMA, sandbox=author.task.sandbox, origin=policy.origin)
 
 
@@ -12373,9 +12509,9 @@ def conversation_options(
     folders = folders_down_to(policy.cwd, policy.root)
     shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
     environment = dict(variables)
-    trace = re.fullmatch(r"(\w{2}-\w{32})-\w{16}-(\w{2})", os.environ.get("TRACEPARENT", ""))
-    if trace:  # the same trace, and a span of its own
-        environment["TRACEPARENT"] = f"{trace[1]}-{random_hex(8)}-{trace[2]}"
+    trace, _, flags = trace_of(record.launch.trace or os.environ.get("TRACEPARENT", ""))
+    if trace:  # so that the CLI's own spans nest under the one that `show` gives for this run
+        environment["TRACEPARENT"] = f"00-{trace}-{span_id(record.id, record.run.number)}-{flags}"
 
     def offers(tool: str) -> bool:
         kind = parse_rule(tool, "").tool
@@ -12640,7 +12776,7 @@ class PermissionBroker:
         self._is_overtaken = False  # a request closed without the host, whose answer may still be on its way
         self._count = 0
 
-    async def permit(self, action: Action) -> tuple[Decision, Verdict, Bounds | None]:
+    async def permit(self, action: Action, action_id: str) -> tuple[Decision, Verdict, Bounds | None]:
         summary = summarize(action, self._root)
         headline = one_line(summary if action.tool == "Bash" else summary.partition("\n")[0], 120)
         verdict = await self.gate.judge(action)
@@ -12648,7 +12784,7 @@ class PermissionBroker:
         if verdict.level < Level.ESCALATE and self.gate.policy.ceiling == "auto" and self._is_remembered(action):
             verdict = verdict._replace(level=Level.ALLOW, reason="it was approved for this agent")
         if action.tool != INTERNAL:
-            self._journal.log(verdict.word, f"{summary} [{verdict.reason}]")
+            self._journal.log(verdict.word, f"{summary} [{verdict.reason}]", action=action_id, tool=action.tool)
             self._journal.show(headline)
         decision = await self._claim_and_ask(action, verdict)
         if not decision.is_allowed:
@@ -13058,7 +13194,7 @@ class Dialogue:
     """One run's conversation with its CLI. It puts what the CLI says in the journal, and passes on what it asks."""
 
     def __init__(
-        self, journal: Journal, on_ask: Asker, on_acted: Callable[[str], object], on_spent: Callable[[Spent], object]
+        self, journal: Journal, on_ask: Asker, on_acted: Callable[[Acted], object], on_spent: Callable[[Spent], object]
     ) -> None:
         self.conversation: Conversation | None = None
         self._journal = journal
@@ -13137,7 +13273,7 @@ class Dialogue:
         elif isinstance(output, (Asked, Called)):
             self._replies[output.ask_id] = Fiber(self._reply(talk, output))
         elif isinstance(output, Acted):
-            self._on_acted(output.ask_id)
+            self._on_acted(output)
         elif isinstance(output, Withdrawn):
             if output.denial:
                 journal.add(Denied(output.denial))
@@ -13155,6 +13291,32 @@ class Dialogue:
             self._replies.pop(ask.ask_id, None)
             if talk is self.conversation:  # one that is being closed would take a refusal to its model
                 talk.act(partial(talk.driver.answer, ask.ask_id, allowed=decision.is_allowed, text=decision.reason))
+
+
+class ResultLog:
+    """Logs how each action went. What a file holds is never logged, nor the output of a command that opens a secret."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._begun: dict[str, tuple[float, bool, bool]] = {}  # when; if it is a command; if its output may be logged
+        self._redactor = lru_cache(maxsize=1)(partial(Redactor, journal.record.project))
+
+    def begin(self, action_id: str, action: Action, verdict: Verdict) -> None:
+        if action.tool != INTERNAL:
+            self._begun[action_id] = time.monotonic(), action.tool == "Bash", not verdict.opens_secrets
+
+    def end(self, acted: Acted) -> None:
+        if acted.ask_id not in self._begun:
+            return
+        began, is_command, is_public = self._begun.pop(acted.ask_id)
+        has_failed = acted.has_failed or bool(acted.exit_code)
+        output = ""
+        if is_public and (is_command or has_failed):
+            output = self._redactor()(
+                re.sub(r"(?s)\[This ran confined: .*", "", acted.output), 1_000 if has_failed else 300
+            )
+        facts = {"action": acted.ask_id, "exit_code": acted.exit_code, "seconds": round(time.monotonic() - began, 3)}
+        self._journal.log("failed" if has_failed else "done", output, **facts)
 
 
 def handover(dependency: Record) -> str:
@@ -13219,6 +13381,7 @@ class Run:
         )
         self.tracker = Tracker(journal, self._held_by_others)  # idle for an agent in a copy
         self.dialogue = Dialogue(journal, self._answer, self._on_acted, self._on_spent)
+        self.results = ResultLog(journal)
         self.surroundings = Surroundings("")
         self.sandbox = Sandbox(plan.policy, journal.path(), journal.warn)
         self._checks: Checks = ()
@@ -13366,7 +13529,9 @@ class Run:
             return [each for each in records if each.id not in launch.optional or not self._shortfall(each)], []
         records, absences = [], []
         for agent_id in launch.depends_on:
-            self.journal.show(f"waiting for {agent_id}, which it depends on")
+            self.journal.show(
+                f"waiting for {(self.owner.record(agent_id) or Record(agent_id)).nickname}, which it depends on"
+            )
             record = await self.owner.await_end(agent_id)
             if not (shortfall := self._shortfall(record)):
                 records.append(record)
@@ -13548,7 +13713,7 @@ class Run:
         action = action._replace(cwd=os.path.realpath(action.cwd))
         if action.tool == "Bash":
             await self._try_sandbox()
-        decision, verdict, bounds = await self.broker.permit(action)
+        decision, verdict, bounds = await self.broker.permit(action, action_id)
         if not decision.is_allowed:
             return decision
         if verdict.may_change and not self.plan.task.isolation:
@@ -13562,11 +13727,14 @@ class Run:
             self.sandbox.scratch.share(path for effect in verdict.effects for path in effect.scratch)
         elif self._has_our_shell:
             await self.sandbox.admit(action_id, action, bounds, self._held_by_others(with_checkouts=True))
+        self.results.begin(action_id, action, verdict)
         return decision
 
-    def _on_acted(self, action_id: str) -> None:
-        self.sandbox.finish(action_id)
-        self.tracker.after(action_id)
+    def _on_acted(self, acted: Acted) -> None:
+        exit_code = self.sandbox.shell.exit_code(acted.ask_id)
+        self.results.end(acted if exit_code is None else acted._replace(exit_code=exit_code))
+        self.sandbox.finish(acted.ask_id)
+        self.tracker.after(acted.ask_id)
 
     def _held_by_others(self, *, with_checkouts: bool = False) -> list[str]:
         claims = self.owner.admission.neighbours(self.record.id)
@@ -14071,8 +14239,13 @@ def live_view(run: Run) -> Json:
         held = ["."]
     elif claim:
         held = [shown_path(path, claim.root) for path in claim.files]
-    more = {"project": run.record.project, "usage": to_json(run.record.run.usage), "claims": abridged(held, 20)}
-    return live_entry(run.record) | without_empty(more)
+    return row_of(run.record) | without_empty({"claims": abridged(held, 20)})
+
+
+def row_of(record: Record) -> Json:
+    """For `ps` and `top`."""
+    more = {"project": record.project, "usage": to_json(record.run.usage), "batch_id": record.launch.batch}
+    return live_entry(record) | without_empty(more | {"unmerged": record.may_hold_work and not record.is_live})
 
 
 async def command_owner(owner: Owner, record: Record, command: str, given: Json) -> Json:
@@ -14515,6 +14688,7 @@ class Launch:
             optional=[agent_id for agent_id in is_optional if is_optional[agent_id]],
             rivals=ids if order.pick else (),
             pick=order.pick,
+            trace=os.environ.get("TRACEPARENT", ""),
             batch=self.batch_id,
         )
 
@@ -14782,7 +14956,7 @@ def new_batch(owner: Owner, batch_id: str, terms: Task, members: Sequence[str], 
     """The terms have no prompt. Their `cwd` is its project."""
     journal = Journal(batch_id)
     launched = Launched(terms.cwd, to_json(terms), parent.lineage if parent else (), members=members)
-    journal.commit(launched, Owned(owner.id), RunBegan(), Admitted())
+    journal.commit(launched._replace(trace=os.environ.get("TRACEPARENT", "")), Owned(owner.id), RunBegan(), Admitted())
     return journal
 
 
@@ -16635,6 +16809,131 @@ def _depth(value: Any) -> int:
     return depth
 
 
+# ---- Stories ---------------------------------------------------------------------------------------------------------
+# What happened, told from the journals: as steps, and as OpenTelemetry's spans.
+
+
+class Happening(NamedTuple):
+    at: float
+    run: int
+    kind: str  # a verdict, or another kind of the log
+    text: str = ""
+    tool: str = ""
+    outcome: str = ""
+    exit_code: int | None = None
+    seconds: float | None = None
+    output: str = ""
+
+
+def happenings(record: Record) -> list[Happening]:
+    """The log, with each action's result folded into its verdict."""
+    redact, run = Redactor(record.project), 0
+    told: list[Happening] = []
+    positions: dict[str, int] = {}  # of the actions
+    for event, at in all_events(record.id):
+        run += isinstance(event, RunBegan)
+        if isinstance(event, Checked):
+            facts = (event.result, event.exit_code, event.seconds, redact(event.output, 1_000))
+            told.append(Happening(at - event.seconds, run, "check", event.command, "check", *facts))
+        elif isinstance(event, Logged) and event.action in positions and not event.tool:
+            position = positions.pop(event.action)
+            result = (event.kind, event.exit_code, event.seconds, redact(event.text, 1_000))
+            told[position] = Happening(*told[position][:5], *result)
+        elif entry := log_entry(event):
+            if entry.tool:
+                positions[entry.action] = len(told)
+            first, _, rest = entry.text[:20_000].partition("\n")
+            text = redact(first, 2_000) if entry.kind in ("check", "repair", "sent back") else clip(entry.text, 2_000)
+            output = redact(rest, 1_000) if entry.kind in ("check", "sent back") else ""
+            told.append(Happening(at, run, entry.kind, text, entry.tool, output=output))
+    return told
+
+
+def phases(record: Record) -> list[tuple[float, Status | None]]:
+    """When it came to be queued, at work or parked; None for when it ended."""
+    found: list[tuple[float, Status | None]] = []
+    replay = Record(record.id)
+    for event, at in recorded_events(record.id):
+        with suppress(ValueError, IndexError):
+            apply(replay, event, at)
+            found.append((at, replay.status if replay.is_live else None))
+    return found if record.is_live else [*found, (record.run.ended, None)]
+
+
+def family_of(owner: Owner, record: Record) -> Iterator[Record]:
+    """The agents of a batch, or one agent; each is followed by its reviewers and delegates."""
+    if not record.is_batch:
+        yield record
+    delegates = (agent_id for run in record.runs for agent_id in run.delegates)
+    for other in owner.records(dict.fromkeys((*record.launch.members, *delegates))):
+        yield from family_of(owner, other)
+
+
+def total_usage(runs: Iterable[RunRecord]) -> Spent:
+    inputs, outputs, cost = map(sum, zip(Spent(), *(run.usage for run in runs)))
+    return Spent(inputs, outputs, round(cost, 6))
+
+
+def story(owner: Owner, record: Record) -> Json:
+    steps = [without_empty(step._asdict()) for step in happenings(record)]
+    usage = to_json(total_usage(run for each in family_of(owner, record) for run in each.runs))
+    told = news_for_the_user(owner, record) | {"task": record.launch.task, "usage": usage, "steps": steps}
+    return told | without_empty({"agents": [story(owner, each) for each in owner.records(record.launch.members)]})
+
+
+class Trace:
+    """Spans with the GenAI conventions' names. They hold no prompt, command or output."""
+
+    INTERNAL_SPAN, ERROR_STATUS = 1, 2
+
+    def __init__(self, owner: Owner, record: Record) -> None:
+        trace, parent, _ = trace_of(record.launch.trace or os.environ.get("TRACEPARENT", ""))
+        self._owner = owner
+        self._id = trace or digest(record.id)[:32]
+        self._spans: list[Json] = []
+        self._add_record(record, parent)
+
+    def as_otlp(self) -> Json:
+        scope = {"scope": {"name": NAME, "version": __version__}, "spans": self._spans}
+        resource = {"attributes": self._attributes({"service.name": NAME})}
+        return {"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}
+
+    def _add_record(self, record: Record, parent: str) -> None:
+        for run in record.runs:
+            facts: Json = {"gen_ai.workflow.name": record.nickname}
+            if not record.is_batch:
+                facts = {"gen_ai.agent.id": record.id, "gen_ai.agent.name": record.nickname}
+                facts["gen_ai.provider.name"] = PROVIDERS[run.route.provider].vendor if run.route.provider else ""
+                facts |= {"gen_ai.request.model": run.route.model, "gen_ai.conversation.id": record.conversation_id}
+                facts |= {
+                    f"gen_ai.usage.{name}": getattr(run.usage, name) for name in ("input_tokens", "output_tokens")
+                }
+            operation = "invoke_workflow" if record.is_batch else "invoke_agent"
+            own, times = span_id(record.id, run.number), (run.started, run.ended or time.time())
+            self._add(f"{operation} {record.nickname}", (own, parent), times, facts | {"error.type": run.end.kind})
+            for other in self._owner.records((*run.delegates, *(record.launch.members if run.number == 1 else ()))):
+                self._add_record(other, own)
+        for number, step in enumerate(happenings(record)):
+            if step.tool:
+                problem = (
+                    "denied" if step.kind == "deny" else "" if step.outcome in ("done", "passed") else step.outcome
+                )
+                ids = (span_id(record.id, step.run, number), span_id(record.id, step.run))
+                facts = {"gen_ai.tool.name": step.tool, "error.type": problem}
+                self._add(f"execute_tool {step.tool}", ids, (step.at, step.at + (step.seconds or 0)), facts)
+
+    def _add(self, name: str, ids: tuple[str, str], times: tuple[float, float], facts: Json) -> None:
+        span = {"traceId": self._id, "spanId": ids[0], "parentSpanId": ids[1], "name": name, "kind": self.INTERNAL_SPAN}
+        span |= {"startTimeUnixNano": str(int(times[0] * 1e9)), "endTimeUnixNano": str(int(times[1] * 1e9))}
+        span["attributes"] = self._attributes({"gen_ai.operation.name": name.partition(" ")[0], **facts})
+        self._spans.append(without_empty(span | {"status": facts["error.type"] and {"code": self.ERROR_STATUS}}))
+
+    @staticmethod
+    def _attributes(facts: Json) -> list[Json]:
+        kinds = {str: "stringValue", int: "intValue"}
+        return [{"key": key, "value": {kinds[type(value)]: str(value)}} for key, value in without_empty(facts).items()]
+
+
 # ---- Terminal --------------------------------------------------------------------------------------------------------
 # All that reaches a terminal passes through `printable`, so an agent's text cannot steer it.
 
@@ -16670,22 +16969,133 @@ def duration(seconds: float) -> str:
     return f"{seconds / size:.0f}{unit}"
 
 
+def short_count(count: int) -> str:
+    return f"{count / 1000:.0f}k" if count >= 10_000 else str(count)
+
+
+def usage_cells(usage: Spent) -> list[str]:
+    return [
+        short_count(usage.input_tokens + usage.output_tokens),
+        f"${max(usage.cost_usd, 0.01):.2f}" if usage.cost_usd else "-",
+    ]
+
+
+def totals_line(owner: Owner, record: Record, *, since: float = 0) -> str:
+    runs = [run for each in family_of(owner, record) for run in each.runs if not run.ended or run.ended >= since]
+    tokens, cost = usage_cells(total_usage(runs))
+    elapsed = duration((record.run.ended or time.time()) - (since or record.runs[0].started))
+    return f"{elapsed}, {tokens} tokens" + ("" if cost == "-" else f", {cost}")
+
+
+def wrapped(text: str, width: int, margin: str = "") -> Iterator[str]:
+    """Nothing is cut, not even a space. A line breaks after one where it can."""
+    for line in printable(text).expandtabs(4).split("\n"):
+        room = max(20, width - len(margin)) // (1 if line.isascii() else 2)
+        yield from (
+            margin + piece for piece in re.findall(rf".{{1,{room}}}$|.{{{room // 2},{room - 1}}} |.{{{room}}}", line)
+        )
+
+
+def story_lines(owner: Owner, record: Record, width: int) -> Iterator[str]:
+    run, started = record.run, record.runs[0].started
+    yield from wrapped(f"{record.label}: {record.status.value}, {totals_line(owner, record)}", width)
+    if record.is_batch:
+        yield from ("", *timeline(owner, record, width))
+    else:
+        yield from wrapped(f"task:  {one_line(record.task.prompt, 4 * width - 10)}", width)
+        yield from wrapped(f"route: {' '.join(filter(None, run.route))}", width)
+    yield ""
+    for step in happenings(record):
+        if step.kind == "prompt":
+            continue
+        exit_code = f"exit {step.exit_code}" if step.exit_code else ""
+        facts = [exit_code or step.outcome, "" if step.seconds is None else f"{step.seconds:.1f}s"]
+        result = f" -> {', '.join(filter(None, facts))}" if any(facts) else ""
+        first, *rest = [*wrapped(clip(step.text, 4 * width) + result, width, " " * 17), ""]
+        yield f"{duration(step.at - started):>4}  {clip(step.kind, 10):<10} {first[17:]}".rstrip()
+        yield from filter(None, rest)
+        if step.outcome not in ("done", "passed"):
+            yield from wrapped("\n".join(step.output.splitlines()[-10:]), width, " " * 15 + "| ")
+        elif step.output:
+            yield fit_cells(" " * 15 + "| " + printable(step.output.splitlines()[-1]).expandtabs(4), width)
+    if run.end.files_changed:
+        yield from wrapped(f"changed: {', '.join(abridged(run.end.files_changed, MAX_LISTED_FILES))}", width)
+
+
+def timeline(owner: Owner, batch: Record, width: int) -> Iterator[str]:
+    marks = {Status.QUEUED: ".", Status.PROCESSING: "=", Status.PARKED: "?", None: " "}
+    records, size = list(family_of(owner, batch)), max(10, width - 56)
+    start = min(record.runs[0].started for record in (batch, *records))
+    length = max(0.001, max(record.run.ended or time.time() for record in (batch, *records)) - start)
+    rows, reasons = [["NAME", f"0s{duration(length):>{size - 2}}".replace(" ", "_"), "TOKENS", "COST", "RESULT"]], [""]
+    for record in records:
+        bar = [" "] * size
+        for (began, status), (ended, _) in zip(changes := phases(record), [*changes[1:], (start + length, None)]):
+            first, last = (min(size - 1, int((moment - start) / length * size)) for moment in (began, ended))
+            for at in range(first, last + 1) if status else ():
+                bar[at] = max(bar[at], marks[status])  # a short spell of work or a request still shows
+        name = ("- " if record.launch.ancestors else "") + record.nickname
+        usage = usage_cells(total_usage(record.runs))
+        rows.append([fit_cells(name, 14), "".join(bar).replace(" ", "\xb7"), *usage, clip(result_of(record), 22)])
+        reasons.append(what_it_waited_for(owner, record))
+    for line, reason in zip(table(rows), reasons):
+        yield line.replace("\xb7", " ").rstrip()
+        if reason:
+            yield fit_cells(printable(f"  waited for {reason}"), width)
+    yield "(. queued   = at work   ? asking)"
+
+
+def result_of(record: Record) -> str:
+    if record.work.state is WorkState.LANDED:
+        return f"landed {record.work.commit[:7]}"
+    if record.status is Status.FINISHED and record.work.is_unmerged:
+        return "not landed" if record.work.branch else "unmerged"
+    return record.run.end.kind or record.status.value
+
+
+def what_it_waited_for(owner: Owner, record: Record) -> str:
+    causes = [dependency.nickname for dependency in owner.records(record.launch.depends_on)]
+    for event, _ in recorded_events(record.id):
+        if isinstance(event, Requeued):
+            causes.append("a limit" if event.reset_at else "another machine")
+        elif isinstance(event, RunBegan) and event.why_waiting and not record.launch.depends_on:
+            causes.append("a slot" if "slot" in event.why_waiting else "a claim")
+    return ", ".join(dict.fromkeys(causes))
+
+
+def by_batch(owner: Owner, agents: Sequence[Json]) -> list[Json]:
+    """Each batch gets a row of its own, above those of its agents."""
+    groups: dict[str, list[Json]] = {}
+    for agent in agents:
+        groups.setdefault(agent.get("batch_id") or agent["id"], []).append(agent)
+    rows = []
+    for key, members in groups.items():
+        if key != members[0]["id"] and (batch := owner.record(key)):
+            rows.append(row_of(batch) | {"model": f"batch of {len(batch.launch.members)}"})
+        rows += members
+    return rows
+
+
+async def agents_to_show(*, with_recent: bool) -> list[Json]:
+    agents = await all_agents()
+    live = {agent["id"] for agent in agents}
+    return agents + [row_of(each) for each in reversed(recent_agents() if with_recent else ()) if each.id not in live]
+
+
 def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
     """A heading, then the lines of each agent: its row, and under it what a narrow row has no room for."""
     is_wide = width >= 120
     rows = [["ID", "NAME", "STATUS", "MODEL", "AGE", "TOKENS", "COST", *(["PROJECT", "DOING"] if is_wide else [])]]
     for agent in agents:
-        usage = agent.get("usage", {})
-        tokens = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
-        rows.append([
-            *(agent["id"], fit_cells(agent.get("name", "-"), 24 if is_wide else 12)),
-            "ASKING" if agent.get("pending_permissions") else agent["status"],
-            clip(agent.get("model") or agent["provider"], 28 if is_wide else 18),
-            duration(agent["elapsed_ms"] / 1000),
-            f"{tokens / 1000:.0f}k" if tokens >= 10_000 else str(tokens),
-            f"${usage['cost_usd']:.2f}" if usage.get("cost_usd") else "-",
-            *([fit_cells(os.path.basename(agent["project"]), 20), agent.get("doing", "")] if is_wide else []),
-        ])  # fmt: skip
+        name = ("- " if "batch_id" in agent else "") + agent.get("name", "")
+        status = "unmerged" if agent.get("unmerged") and agent["status"] == Status.FINISHED else agent["status"]
+        row = [agent["id"], fit_cells(name or "-", 24 if is_wide else 12)]
+        row.append("ASKING" if agent.get("pending_permissions") else status)
+        row.append(clip(agent.get("model") or agent["provider"], 28 if is_wide else 18))
+        row += [duration(agent["elapsed_ms"] / 1000), *usage_cells(Spent(**agent.get("usage", {})))]
+        if is_wide:
+            row += [fit_cells(os.path.basename(agent["project"]), 20), agent.get("doing", "")]
+        rows.append(row)
     heading, *lines = table(rows)
     blocks = [[heading]]
     for agent, line in zip(agents, lines):
@@ -16694,10 +17104,7 @@ def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
             below += [f"holds: {', '.join(agent['claims'])}"]
         for request in agent.get("pending_permissions", ())[:1]:
             label = "IRREVERSIBLE" if request.get("escalate_to_human") else "asks"
-            whole = printable(f"{label}: {request['summary']}").expandtabs(4)  # never cut: a key may approve it
-            for part in whole.split("\n"):
-                step = max(20, width - 6) // (1 if part.isascii() else 2)
-                below += [part[at : at + step] for at in range(0, len(part), step)]
+            below += wrapped(f"{label}: {request['summary']}", width - 6)  # whole, since a key may approve it
         blocks.append([line, *("  " + printable(text).replace("\n", " ") for text in below)])
     return [[fit_cells(line, width - 2) for line in block] for block in blocks]
 
@@ -16705,7 +17112,7 @@ def agent_lines(agents: Sequence[Json], width: int) -> list[list[str]]:
 class Top:
     """The live view. A key acts on the very request that is on the screen, never on one that came since."""
 
-    KEYS = "j/k select   a approve   d deny   x x kill   q quit"
+    KEYS = "j/k select   l log   v diff   a approve   d deny   x x kill   q quit"
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -16716,13 +17123,13 @@ class Top:
         self._doomed = ""  # a second x kills it
 
     async def run(self) -> None:
-        with single_keys() as read_key:
+        with single_keys() as self._read_key:
             self._write("\x1b[?1049h\x1b[?25l")
             try:
                 while True:
-                    self._agents = await all_agents()
+                    self._agents = by_batch(self._call.owner, await agents_to_show(with_recent=True))
                     self._draw()
-                    if (key := read_key(0.5)) in ("q", "\x1b"):
+                    if (key := self._read_key(0.5)) in ("q", "\x1b"):
                         return
                     try:
                         await self._press(key)
@@ -16754,7 +17161,27 @@ class Top:
         first = min(top, max(0, bottom - room))
         lines = ["  " + heading, *(body[first : first + room] or ["  no agents are running"]), ""]
         lines.append(fit_cells(printable(one_line(self._message, 500)) or self.KEYS, width - 1))
+        self._paint(lines)
+
+    def _paint(self, lines: Sequence[str]) -> None:
         self._write("\x1b[H" + "\x1b[K\r\n".join(lines) + "\x1b[J")
+
+    def _page(self, lines: Sequence[str], first: int) -> None:
+        room, key = os.get_terminal_size().lines - 2, ""
+        moves = {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1, " ": room, "b": -room, "g": -len(lines), "G": len(lines)}
+        while key not in ("q", "\x1b"):
+            first = max(0, min(first + moves.get(key, 0), len(lines) - room))
+            self._paint([*lines[first : first + room], "", "j/k scroll   space/b page   g/G ends   q back"])
+            key = self._read_key(DAY_S)
+
+    async def _open(self, agent_id: str, *, as_diff: bool) -> None:
+        record, width = self._call.find(agent_id), os.get_terminal_size().columns - 1
+        if as_diff:
+            patch = read_bytes(await current_patch(self._call, record, refresh=True), 0, MB)
+            self._page(list(wrapped(to_text(patch) or "there is no diff", width)), 0)
+        else:
+            lines = list(story_lines(self._call.owner, record, width))
+            self._page(lines, 0 if record.is_batch else len(lines))
 
     async def _press(self, key: str) -> None:
         if not key or not self._agents:
@@ -16765,6 +17192,8 @@ class Top:
         self._doomed = ""
         if step := {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1}.get(key):
             self._selected = self._agents[(position + step) % len(self._agents)]["id"]
+        elif key in ("l", "v"):
+            await self._open(agent["id"], as_diff=key == "v")
         elif key == "x" and doomed:  # the one that was named, wherever the cursor has gone since
             await call_tool(self._call, "kill_agent", {"agent_id": doomed})
         elif key == "x":
@@ -16785,6 +17214,7 @@ class Console:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._shown: dict[str, str] = {}
+        self._ended: set[str] = set()
         self._typed = bytearray()
         self._is_asking = sys.stdin.isatty() and sys.stderr.isatty()
         self._keyboard: Stream | None = None
@@ -16799,6 +17229,9 @@ class Console:
             line = f"{line} {model}".rstrip()
         if self._shown.get(record.id) != line:
             self._shown[record.id] = line
+            if not record.is_live and (batch := self._call.owner.batches.get(record.launch.batch)):
+                self._ended.add(record.id)
+                line += f" ({len(self._ended)} of {len(batch.record.launch.members)})"
             show(f"[{'merge' if record.is_batch else record.nickname}] {line}", to_stderr=True)
 
     async def follow(self, ids: Sequence[str]) -> None:
@@ -17070,9 +17503,11 @@ def _report_ends(call: Call, records: Sequence[Record], options: argparse.Namesp
         lines[:0] = [f"winner: {contest.get('winner', 'none')}", *reasons]
     if options.json or lines:
         report(options, {"finished": ends, **contest, **landing} if batch else ends[0], lines)
+    last = records[-1]
+    show(f"{last.label}: {last.status.value}, {totals_line(call.owner, last, since=last.run.started)}", to_stderr=True)
     if batch and batch.run.end.kind not in ("", "incomplete"):
         raise Error(batch.run.end.message)
-    return int(records[-1].status is not Status.FINISHED)
+    return int(last.status is not Status.FINISHED)
 
 
 def _landing_lines(reply: Json) -> Iterator[str]:
@@ -17098,11 +17533,15 @@ def _unmerged_lines() -> list[str]:
     return lines
 
 
-@command(AS_JSON)
+def terminal_width(otherwise: int) -> int:
+    return (os.get_terminal_size().columns or 80) if sys.stdout.isatty() else otherwise
+
+
+@command(switch("-a --all", "also those that have ended within a day"), AS_JSON)
 async def ps_command(call: Call, options: argparse.Namespace) -> int:
     """list the live agents of every server, and the work that awaits a merge"""
-    agents = await all_agents()
-    blocks = agent_lines(agents, os.get_terminal_size().columns or 80 if sys.stdout.isatty() else 200)
+    agents = await agents_to_show(with_recent=options.all)
+    blocks = agent_lines(by_batch(call.owner, agents), terminal_width(200))
     lines = list(itertools.chain(*blocks)) if agents else ["no agents are running"]
     for record in call.owner.records(errand.id for errand in errands()):
         if record.status is Status.INTERRUPTED:
@@ -17121,6 +17560,45 @@ async def top_command(call: Call, options: argparse.Namespace) -> int:
 def _insist_on_terminal(name: str) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()) or runs_under_an_agent():
         raise Error(f"{name} is for a person at a terminal; run it in one")
+
+
+@command(AGENT, AS_JSON, switch("--otlp", "print OpenTelemetry spans, as OTLP JSON"))
+async def show_command(call: Call, options: argparse.Namespace) -> int:
+    """what an agent did and how it ended; a batch as a timeline"""
+    record = call.find(options.id)
+    if options.otlp:
+        show(json.dumps(Trace(call.owner, record).as_otlp()))
+        return 0
+    data = story(call.owner, record) if options.json else None
+    return report(options, data, story_lines(call.owner, record, terminal_width(80)))
+
+
+@command(AGENT)
+async def open_command(call: Call, options: argparse.Namespace) -> int:
+    """continue an ended agent's conversation yourself, in its own CLI and folder"""
+    _insist_on_terminal("open")
+    async with call.owner.holding(call.find(options.id).id) as journal:
+        record, provider = journal.record, journal.record.run.route.provider
+        if not record.conversation_id or record.task.placement not in ("", "sandbox"):
+            raise Error(f"{record.label} has no conversation on this machine")
+        if not (cli := find_cli(provider)):
+            raise Error(f"{provider} is not installed")
+        plan = in_its_copy(await call.owner.planner().plan(record.task), record.id)
+        if record.task.isolation and not Copy(journal).is_open:
+            await CopyMaker(journal, may_mount=True).prepare(call.owner.records(record.launch.depends_on))
+        site = Surroundings(plan.policy.root).around_agent(Site(Placement(), plan.policy))
+        *before, last = (
+            site.program([*cli, *line.format(id=record.conversation_id).split()], {})
+            for line in PROVIDERS[provider].resume
+        )
+        for program in before:
+            await run_program(program)
+        journal.log("opened", "a person takes up its conversation")
+        status = run_in_terminal(last.argv, last.cwd, last.env, last.namespace)
+        if record.task.isolation:
+            await Copy(journal).refresh()
+            await Copy(journal).remove_unless_needed()
+        return status
 
 
 @command(switch("-f --follow", "keep printing until the agent ends"), AGENT)
@@ -17572,8 +18050,26 @@ RARE_TOOLS = ("list_agents", "rate_agent", "notes", "model-selection-mode")
 WAIT_LIMITS_S = {"claude-code": DAY_S, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
 
 
+def claude_state_file() -> str:
+    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
+
+
+@lru_cache(maxsize=1)
+def is_spare_plugin() -> bool:
+    """Whether Claude Code runs us as a plugin, though `setup` has registered a server too. Then that one serves."""
+    with suppress(ValueError, LookupError, TypeError):
+        return "SUBAGENT_AS_PLUGIN" in os.environ and NAME in json.loads(read_bytes(claude_state_file()))["mcpServers"]
+    return False
+
+
 class HostServer(McpServer):
     _session = ""  # of the last hook
+
+    async def _result(self, key: str, method: str, parameters: Json) -> Json | None:
+        result = await super()._result(key, method, parameters)
+        if result and method in ("initialize", "server/discover", "tools/list") and is_spare_plugin():
+            return without(result, "instructions") | ({"tools": []} if "tools" in result else {})
+        return result
 
     def _listing(self, offered: Tool) -> Json:
         """Claude Code shows the model only the name of a tool, until it asks, unless the tool says otherwise."""
@@ -17584,7 +18080,7 @@ class HostServer(McpServer):
             return await super()._call_tool(key, parameters, meta)
         payload = object_in(parameters, "arguments")
         self._session = str(payload.get("session_id") or self._session)
-        return tool_result(await answer_hook(payload, self.owner))
+        return tool_result("" if is_spare_plugin() else await answer_hook(payload, self.owner))
 
     def _prepare(self, call: Call, name: str, arguments: Json, meta: Json) -> None:
         arguments.pop("wait_for_previous", None)  # Gemini CLI adds it
@@ -17828,7 +18324,7 @@ class Wiring:
         return {"command": self._command[0], "args": self._command[1:], "env": dict(environment)}
 
     async def _claude(self) -> list[Edit]:
-        servers = self._file(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
+        servers = self._file(claude_state_file())
         self._register(servers, "mcpServers", {"type": "stdio", **self._entry(self._moved)})
         projects = servers.editor.get(["projects"])
         if isinstance(projects, dict):

@@ -173,13 +173,19 @@ def test_a_host_that_stops_without_waiting_is_reminded_once(world, hooked):
     assert ["nothing will wake you" in text for text in of_host] == [False, False, True]
 
 
+def onboard(world, folder):
+    """Answer what the CLIs ask a person at their first start."""
+    path = world.home / ".claude.json"
+    state = json.loads(path.read_text()) if path.exists() else {}
+    state |= {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"], "rejected": []}}
+    world.write(path, state | {"projects": {str(folder): {"hasTrustDialogAccepted": True}}})
+    world.write(world.home / ".gemini/settings.json", {"security": {"auth": {"selectedType": "gemini-api-key"}}})
+
+
 @pytest.fixture
 def claude_ui(world, install, terminal):
     prepare(world, install, "claude")
-    state = json.loads(world.read(world.home / ".claude.json"))
-    state |= {"hasCompletedOnboarding": True, "customApiKeyResponses": {"approved": ["dummy"], "rejected": []}}
-    state["projects"] = {str(world.project): {"hasTrustDialogAccepted": True}}
-    world.write(world.home / ".claude.json", state)
+    onboard(world, world.project)
     del world.env["SUBAGENT_WAIT_LIMIT_S"]
 
     def start(*steps, flags=()):
@@ -187,10 +193,7 @@ def claude_ui(world, install, terminal):
         if steps:
             screen.shows("shift+tab")
             time.sleep(1)  # for its servers
-            screen.press("-l", script(*steps))
-            screen.shows("]")
-            time.sleep(0.5)
-            screen.press("Enter")
+            screen.type(script(*steps))
         return screen
 
     return start

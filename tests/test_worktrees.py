@@ -170,7 +170,7 @@ def test_edits_made_after_a_server_died_during_the_checks_are_kept(world, standi
     eventually(lambda: world.is_running("sleep 785"))
     world.write(tree_of(host, agent) / "by-hand", "x")
     host.kill()
-    assert world.cli("merge", agent).stdout == "merged: a, by-hand\n"
+    assert world.cli("merge", "--force", agent).stdout == "merged: a, by-hand\n"
 
 
 def test_a_delegates_edits_are_in_its_parents_diff(world, main_provider, host):

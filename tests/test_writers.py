@@ -130,7 +130,10 @@ def test_a_diamond_runs_in_order_and_each_task_sees_its_dependencies_answers(wor
     ("bad", "message"),
     [
         ({"depends_on": ["b"]}, "cycle: b -> b"),
-        ({"depends_on": ["aa"]}, r"task 2 \(b\): depends_on 'aa' names no task; did you mean 'a'"),
+        (
+            {"depends_on": ["aa"]},
+            r"task 2 \(b\): depends_on 'aa' names no task, and no earlier agent; did you mean 'a'",
+        ),
         ({"cwd": "nowhere"}, r"task 2 \(b\): cwd"),
         ({"alow": []}, r"task 2 \(b\): alow is not known; did you mean 'allow'"),
         ({"checks": ["sudo make"]}, r"task 2 \(b\): the check"),

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import time
 
 from .client import eventually
 
@@ -25,6 +26,12 @@ class Terminal:
 
     def press(self, *keys):
         self._tmux("send-keys", *keys)
+
+    def type(self, line):
+        self.press("-l", line)
+        self.shows(line[-5:])
+        time.sleep(0.5)  # or the Enter passes for part of a paste
+        self.press("Enter")
 
     def close(self):
         self._tmux("kill-server")
