@@ -16878,6 +16878,7 @@ def story(owner: Owner, record: Record) -> Json:
     steps = [without_empty(step._asdict()) for step in happenings(record)]
     usage = to_json(total_usage(run for each in family_of(owner, record) for run in each.runs))
     told = news_for_the_user(owner, record) | {"task": record.launch.task, "usage": usage, "steps": steps}
+    told = without(told, "checks")  # the steps have them, less any secret
     return told | without_empty({"agents": [story(owner, each) for each in owner.records(record.launch.members)]})
 
 

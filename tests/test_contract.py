@@ -286,7 +286,7 @@ def test_opencodes_http_port_needs_a_password_that_the_agent_cannot_read(world, 
 
 def test_the_calls_that_opencode_drops_with_a_denied_one_are_reported(world, install, host):
     install("opencode")
-    agent = host.launch(script({"tool": "bash", "input": [{"command": f"touch f{n}"} for n in range(3)]}))
+    agent = host.launch(script({"calls": [{"sh": f"touch f{n}"} for n in range(3)]}))
     host.parked(agent)
     time.sleep(1)  # so that all three are waiting inside opencode
     host.call("respond_permission", agent_id=agent, decision="deny")

@@ -258,7 +258,7 @@ def test_max_tokens_bounds_an_agent_on_any_provider(world, provider, host):
 
 @pytest.mark.parametrize(
     ("budget", "larger"),
-    [({"max_tokens": 990}, {"max_tokens": 99_000}), ({"max_cost_usd": 0.0027}, {"max_cost_usd": 1})],
+    [({"max_tokens": 990}, {"max_tokens": 99_000}), ({"max_cost_usd": 0.002}, {"max_cost_usd": 1})],
 )
 def test_a_batchs_budget_stops_it_and_a_larger_one_goes_on(world, both, host, budget, larger):
     world.commit()

@@ -3,12 +3,15 @@
 A prompt carries its own script, made by `script(...)`. Each step is a dict:
 
     {"read": PATH}  {"write": PATH, "text": T}  {"edit": PATH, "old": A, "new": B}  {"sh": COMMAND}
-    {"call": TOOL, "input": {...}}      one of subagent-mcp's tools
-    {"tool": NAME, "input": ...}        a native tool, by its own name; for opencode, a list is several calls
+    {"call": TOOL, "input": {...}}      one of subagent-mcp's tools, or of another "server"
+    {"tool": NAME, "input": ...}        a native tool, by its own name
     {"say": TEXT, "times": N}           answer; a write takes "times" too
     {"echo": True}                      answer with the last tool result
     {"http": STATUS}                    fail, on every retry too; it takes "headers", and fields for the "error"
     {"cut": True}                       end the stream before the answer is complete, on every retry too
+    {"calls": [STEP, ...]}              several calls at once
+    {"think": TEXT, ...}                reason first
+    {"stop": "length", ...}             end the answer at the token limit; or "refusal"
     {"sleep": SECONDS}  {"hold": NAME}  delay the next step; a hold lasts until `release(NAME)`
     {"only": PROVIDER, ...}             a step that the other providers skip
     {"if": TEXT, ...}  {"unless": TEXT, ...}    a step that depends on the words around the script
@@ -27,6 +30,7 @@ from pathlib import Path
 from .standin import steps_in
 
 MARKER = "SCRIPT:"
+CACHED = 40  # of each request's 100 input tokens
 
 
 def script(*steps):
@@ -70,18 +74,23 @@ class Anthropic:
         return "Edit", {"file_path": step["edit"], "old_string": step["old"], "new_string": step["new"]}
 
     @staticmethod
-    def events(body, text, call):
-        usage = {"input_tokens": 100, "output_tokens": 10}
-        block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": text}
-        if call:
-            block = {"type": "tool_use", "id": new_id("toolu"), "name": call[0], "input": {}}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
+    def events(body, text, calls, step):
+        usage = {"input_tokens": 100 - CACHED, "cache_read_input_tokens": CACHED, "output_tokens": 10}
+        blocks = [({"type": "text", "text": ""}, {"type": "text_delta", "text": text})] if not calls else []
+        for name, given in calls:
+            block = {"type": "tool_use", "id": new_id("toolu"), "name": name, "input": {}}
+            blocks.append((block, {"type": "input_json_delta", "partial_json": json.dumps(given)}))
+        if "think" in step:
+            thought = {"type": "thinking", "thinking": "", "signature": "signed"}
+            blocks.insert(0, (thought, {"type": "thinking_delta", "thinking": step["think"]}))
         message = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": body["model"]}
         yield {"type": "message_start", "message": {**message, "content": [], "usage": usage}}
-        yield {"type": "content_block_start", "index": 0, "content_block": block}
-        yield {"type": "content_block_delta", "index": 0, "delta": delta}
-        yield {"type": "content_block_stop", "index": 0}
-        yield {"type": "message_delta", "usage": usage, "delta": {"stop_reason": "tool_use" if call else "end_turn"}}
+        for index, (block, delta) in enumerate(blocks):
+            yield {"type": "content_block_start", "index": index, "content_block": block}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+            yield {"type": "content_block_stop", "index": index}
+        stop = {"length": "max_tokens", "refusal": "refusal"}.get(step.get("stop"), "tool_use" if calls else "end_turn")
+        yield {"type": "message_delta", "usage": usage, "delta": {"stop_reason": stop}}
         yield {"type": "message_stop"}
 
 
@@ -113,21 +122,30 @@ class Responses:
         return "apply_patch", f"*** Begin Patch\n{body}*** End Patch"
 
     @classmethod
-    def events(cls, body, text, call):
-        item = {"type": "message", "id": new_id("msg"), "role": "assistant"}
-        item["content"] = [{"type": "output_text", "text": text}]
-        if call:
-            name, given = call
-            if name not in set(cls.tools(body)):  # most models reach their tools through JavaScript
-                name, given = "exec", f"text(await tools.{name}({json.dumps(given)}));"
-            namespace, _, name = name.rpartition(".")
-            item = {"type": "function_call", "arguments": json.dumps(given)}
-            item = {"type": "custom_tool_call", "input": given} if isinstance(given, str) else item
-            item |= {"call_id": new_id("call"), "name": name, **({"namespace": namespace} if namespace else {})}
-        response = {"id": new_id("resp"), "usage": {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}}
+    def call_item(cls, body, name, given):
+        if name not in set(cls.tools(body)):  # most models reach their tools through JavaScript
+            name, given = "exec", f"text(await tools.{name}({json.dumps(given)}));"
+        namespace, _, name = name.rpartition(".")
+        item = {"type": "function_call", "arguments": json.dumps(given)}
+        item = {"type": "custom_tool_call", "input": given} if isinstance(given, str) else item
+        return item | {"call_id": new_id("call"), "name": name, **({"namespace": namespace} if namespace else {})}
+
+    @classmethod
+    def events(cls, body, text, calls, step):
+        said = {"type": "message", "id": new_id("msg"), "role": "assistant"}
+        said["content"] = [{"type": "output_text", "text": text}]
+        items = [cls.call_item(body, *call) for call in calls] or [said]
+        if "think" in step:
+            summary = [{"type": "summary_text", "text": step["think"]}]
+            items.insert(0, {"type": "reasoning", "id": new_id("rs"), "summary": summary, "encrypted_content": "x"})
+        usage = {"input_tokens": 100, "input_tokens_details": {"cached_tokens": CACHED}, "output_tokens": 10}
+        response = {"id": new_id("resp"), "usage": usage | {"total_tokens": 110}}
         yield {"type": "response.created", "response": response}
-        yield {"type": "response.output_item.done", "item": item}
-        yield {"type": "response.completed", "response": response}
+        yield from ({"type": "response.output_item.done", "item": item} for item in items)
+        if reason := {"length": "max_output_tokens", "refusal": "content_filter"}.get(step.get("stop")):
+            yield {"type": "response.incomplete", "response": response | {"incomplete_details": {"reason": reason}}}
+        else:
+            yield {"type": "response.completed", "response": response}
 
 
 class Gemini:
@@ -159,11 +177,14 @@ class Gemini:
         return "replace", {"file_path": step["edit"], **change}
 
     @staticmethod
-    def events(body, text, call):
-        part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": text}
+    def events(body, text, calls, step):
+        parts = [{"functionCall": {"name": name, "args": given}} for name, given in calls] or [{"text": text}]
+        thoughts = [{"text": step["think"], "thought": True}] if "think" in step else []
+        reason = {"length": "MAX_TOKENS", "refusal": "SAFETY"}.get(step.get("stop"), "STOP")
+        usage = {"promptTokenCount": 100, "cachedContentTokenCount": CACHED, "candidatesTokenCount": 10}
         yield {
-            "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
-            "usageMetadata": {"promptTokenCount": 100, "candidatesTokenCount": 10, "totalTokenCount": 110},
+            "candidates": [{"content": {"role": "model", "parts": thoughts + parts}, "finishReason": reason}],
+            "usageMetadata": usage | {"totalTokenCount": 110},
         }
 
 
@@ -191,16 +212,18 @@ class Chat:
         return "edit", {"filePath": step["edit"], "oldString": step["old"], "newString": step["new"]}
 
     @staticmethod
-    def events(body, text, call):
-        delta = {"role": "assistant", "content": text}
-        for index, given in enumerate((call[1] if isinstance(call[1], list) else [call[1]]) if call else ()):
-            function = {"name": call[0], "arguments": json.dumps(given)}
+    def events(body, text, calls, step):
+        delta = {"role": "assistant", "content": text, "reasoning_content": step.get("think")}
+        for index, (name, given) in enumerate(calls):
+            function = {"name": name, "arguments": json.dumps(given)}
             made = {"index": index, "id": new_id("call"), "type": "function", "function": function}
             delta.setdefault("tool_calls", []).append(made)
+        reason = {"length": "length", "refusal": "content_filter"}.get(step.get("stop"), "tool_calls" if calls else "stop")
+        usage = {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": CACHED}, "completion_tokens": 10}
         yield {
             "id": new_id("chat"),
-            "choices": [{"index": 0, "delta": delta, "finish_reason": "tool_calls" if call else "stop"}],
-            "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110},
+            "choices": [{"index": 0, "delta": delta, "finish_reason": reason}],
+            "usage": usage | {"total_tokens": 110},
         }
 
 
@@ -220,7 +243,7 @@ def due_steps(history, provider):
         if step.keys() & {"sleep", "hold"}:
             pauses.append(step)
         elif done:
-            pauses, done = [], done - 1
+            pauses, done = [], max(0, done - len(step.get("calls", [step])))
         else:
             return pauses, step
     return pauses, steps[-1] if steps and "say" in steps[-1] else {"say": "ok"}
@@ -249,8 +272,9 @@ class Handler(BaseHTTPRequestHandler):
         tools = list(api.tools(body))
         history = list(api.history(body)) if tools else []  # without tools it is a side call, for a title
         pauses, step = due_steps(history, api.provider)
+        login = [self.headers.get(name) for name in ("Authorization", "x-api-key", "x-goog-api-key")]
         if tools:
-            self.server.requests.append({"provider": api.provider, "path": self.path, "text": text, "tools": tools})
+            self.server.requests.append({"provider": api.provider, "path": self.path, "text": text, "tools": tools, "login": login})
         for pause in pauses:
             self.server.pause(pause)
         step = (tools and self.server.fault(api.provider, body.get("model", ""))) or step
@@ -258,7 +282,7 @@ class Handler(BaseHTTPRequestHandler):
             error = {"type": "error", "code": status, "message": f"scripted failure {status}", **step.get("error", {})}
             self.reply(status, json.dumps({"type": "error", "error": error}).encode(), step.get("headers", {}))
             return
-        events = api.events(body, *self.move(api, {"say": "Half an"} if "cut" in step else step, history, tools))
+        events = api.events(body, *self.move(api, {"say": "Half an"} if "cut" in step else step, history, tools), step)
         if "cut" in step:
             events = cut_short(next(events))
         if self.path.endswith(":generateContent"):
@@ -267,22 +291,24 @@ class Handler(BaseHTTPRequestHandler):
         frames = (
             ("event: {}\n".format(e["type"]) if "type" in e else "") + f"data: {json.dumps(e)}\n\n" for e in events
         )
-        self.reply(200, "".join(frames).encode(), {"Content-Type": "text/event-stream"})
+        self.reply(200, "".join(frames).encode(), {"Content-Type": "text/event-stream", **step.get("headers", {})})
 
-    @staticmethod
-    def move(api, step, history, tools):
+    @classmethod
+    def move(cls, api, step, history, tools):
         """What to say, or what to call."""
         if "say" in step:
-            return step["say"] * step.get("times", 1) + step.get("then", ""), None
+            return step["say"] * step.get("times", 1) + step.get("then", ""), []
         if "echo" in step:
-            return [text for role, text in history if role == "result"][-1] or "(nothing)", None
+            return [text for role, text in history if role == "result"][-1] or "(nothing)", []
+        if "calls" in step:
+            return None, [cls.move(api, each, history, tools)[1][0] for each in step["calls"]]
         if "call" in step:
-            wanted = step["call"].replace("-", "_")
-            ours = (tool for tool in tools if "subagent" in tool and tool.replace("-", "_").endswith(wanted))
-            return None, (next(ours, step["call"]), step.get("input", {}))
+            wanted, server = step["call"].replace("-", "_"), step.get("server", "subagent")
+            ours = (tool for tool in tools if server in tool and tool.replace("-", "_").endswith(wanted))
+            return None, [(next(ours, step["call"]), step.get("input", {}))]
         if "write" in step:
             step = step | {"text": step["text"] * step.get("times", 1)}
-        return None, (step["tool"], step["input"]) if "tool" in step else api.native(step)
+        return None, [(step["tool"], step["input"]) if "tool" in step else api.native(step)]
 
     def reply(self, status, data, headers=None):
         try:
