@@ -985,9 +985,11 @@ def load_rows(path: str) -> Iterator[Json]:
 
 
 def program_folders() -> list[str]:
-    """PATH, then the PATH that `setup` saw, then the usual places: a desktop app gives us a thin PATH."""
-    seen_at_setup = load(state_path("setup.json")).get("folders", [])
-    folders = [*os.get_exec_path(), *seen_at_setup, *map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)]
+    """PATH, the PATH that `setup` saw, and the usual places. A desktop app's thin PATH does not come first."""
+    path, seen_at_setup = os.get_exec_path(), load(state_path("setup.json")).get("folders", [])
+    is_thin = all(re.fullmatch(r"(/usr(/local)?)?/(s?bin|games)/?|/snap/bin", folder) for folder in path)
+    folders = [*seen_at_setup, *path] if is_thin else [*path, *seen_at_setup]
+    folders += map(os.path.expanduser, USUAL_PROGRAM_FOLDERS)
     return [folder for folder in dict.fromkeys(folders) if os.path.isabs(folder)]
 
 
@@ -2398,6 +2400,8 @@ class Task(NamedTuple):
     forbidden_paths: Sequence[str] = ()
     output_schema: Json | None = None
     can_delegate: bool = False
+    mcp_servers: Sequence[str] = ()
+    images: Sequence[str] = ()
     placement: str = ""
     sandbox: str = ""
     queue: bool = False
@@ -2712,6 +2716,16 @@ class Spent(NamedTuple):
     input_tokens: int = 0
     output_tokens: int = 0
     cost_usd: float = 0
+    cached_tokens: int = 0  # those of the input tokens that were read from a cache
+
+    def less(self, counted: Spent) -> Spent:
+        rest: list[Any] = [max(0, whole - part) for whole, part in zip(self, counted)]
+        return Spent(*rest)
+
+
+def sum_spent(*amounts: Spent) -> Spent:
+    inputs, outputs, cost, cached = map(sum, zip(Spent(), *amounts))
+    return Spent(inputs, outputs, round(cost, 6), cached)
 
 
 class Logged(NamedTuple):
@@ -2727,6 +2741,23 @@ class Logged(NamedTuple):
 
 class Messaged(NamedTuple):
     text: str
+
+
+class Granted(NamedTuple):
+    """What a message adds to the grants of the launch."""
+
+    write_paths: Sequence[str] = ()
+    allow: Sequence[str] = ()
+
+    def widen(self, task: Task) -> Task:
+        task = task._replace(allow=list(dict.fromkeys((*task.allow, *self.allow))))
+        is_free_in_its_copy = task.isolation and not (task.write_paths or task.read_only)
+        if not self.write_paths or is_free_in_its_copy:
+            return task
+        return task._replace(write_paths=list(dict.fromkeys((*task.write_paths, *self.write_paths))), read_only=False)
+
+
+NOTHING_MORE = Granted()
 
 
 class TakenUp(NamedTuple):
@@ -2806,7 +2837,7 @@ class Ended(NamedTuple):
 Event = Union[
     Launched, Owned, RunBegan, Admitted, Requeued, Delegated, Routed, Connected, FailedOver, Spent,
     Logged, Messaged, TakenUp, Parked, Settled, Denied, Checked, TestsChanged, Reviewed, WorkChanged,
-    Warned, Unconfined, Ended,
+    Granted, Warned, Unconfined, Ended,
 ]  # fmt: skip
 EVENT_TYPES = {kind.__name__: kind for kind in get_args(Event)}
 
@@ -2827,6 +2858,8 @@ def apply(record: Record, event: Event, at: float) -> None:
         record.work = record.work.changed(event.fields)
     elif isinstance(event, Messaged):
         record.messages.append(event.text)
+    elif isinstance(event, Granted):
+        record.task = event.widen(record.task)
     elif isinstance(event, TakenUp):
         record.taken_up += record.messages[: event.number]
         del record.messages[: event.number]
@@ -2856,8 +2889,7 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
     elif isinstance(event, FailedOver):
         run.failovers.append(event)
     elif isinstance(event, Spent):
-        inputs, outputs, cost = run.usage
-        run.usage = Spent(inputs + event.input_tokens, outputs + event.output_tokens, round(cost + event.cost_usd, 6))
+        run.usage = sum_spent(run.usage, event)
         record.conversation_cost += event.cost_usd
     elif isinstance(event, Parked) and run.stage is Status.PROCESSING:
         run.requests[event.request_id] = event
@@ -2890,6 +2922,8 @@ def _apply_to_run(record: Record, run: RunRecord, event: Event, at: float) -> No
 def log_entry(event: Event) -> Logged | None:
     if isinstance(event, Messaged):
         return Logged("message", event.text)
+    if isinstance(event, Granted):
+        return Logged("granted", ", ".join((*event.write_paths, *event.allow)))
     if isinstance(event, Settled):
         return Logged(event.outcome, f"{event.request_id} {event.reason}")
     if isinstance(event, Checked):
@@ -6370,6 +6404,7 @@ def resolve_route(route: Route, models: Sequence[Model]) -> Route:
     if model is None and tier in TIERS:
         of_tier = [model for model in models if word in model.aliases]
         of_tier = of_tier or [model for model in models if model.id.removesuffix("-preview").endswith(word)]
+        of_tier = of_tier or [model for model in models if f"-{word}-" in model.id]  # as Bedrock and Vertex name them
         defaults = [model for model in models if model.is_default]
         model = max(of_tier, key=lambda model: version_of(model.id), default=[*defaults, *models, Model("")][0])
     if model is None:
@@ -6409,6 +6444,8 @@ class Profile(NamedTuple):
     model: str = ""
     tools: tuple[Rule, ...] | None = None
     denied: tuple[Rule, ...] = ()
+    read_only: bool = False
+    mcp_servers: Sequence[str] = ()
 
 
 def front_matter(path: str) -> tuple[dict[str, str], str]:
@@ -6441,7 +6478,13 @@ def profile_in(path: str) -> Profile:
     families = CLAUDE_TIERS.values()
     if model and not any(family in model for family in families) and not re.match(r"gpt-|gemini-", model):
         raise Error(f"{path}: the model {model!r} is not known{suggestion(model, families)}")
-    return Profile(body, model, rules("tools"), rules("disallowedtools") or ())
+    if ":" in fields.get("mcpservers", ""):
+        raise Error(f"{path}: mcpServers may only name servers from your CLI's config, and not define one")
+    servers, skills = (re.findall(r"\w[\w.:-]*", fields.get(key, "")) for key in ("mcpservers", "skills"))
+    if skills:
+        body += f"\n\nBefore you start, load these skills: {', '.join(skills)}."
+    is_planning = fields.get("permissionmode") == "plan"
+    return Profile(body, model, rules("tools"), rules("disallowedtools") or (), is_planning, servers)
 
 
 def load_profile(name: str, root: str, cwd: str) -> Profile:
@@ -6459,6 +6502,17 @@ def load_profile(name: str, root: str, cwd: str) -> Profile:
 
 # ---- Drivers ---------------------------------------------------------------------------------------------------------
 # A driver speaks one CLI's protocol and does no I/O: messages come in, and outputs come out.
+
+
+LINKS = "links"  # the one part of a driver's scratch folder that commands can see
+
+
+class Account(NamedTuple):
+    """What the user's own CLI would know of its endpoint, login and model, and an agent's does not find itself."""
+
+    variables: Mapping[str, str] = {}
+    settings: Mapping[str, Any] = {}
+    model: str = ""  # the only one that the endpoint is known to serve
 
 
 class ConversationOptions(NamedTuple):
@@ -6480,7 +6534,11 @@ class ConversationOptions(NamedTuple):
     offers: Callable[[str], bool] = lambda tool: True  # whether the agent may have this native tool
     shell: str = ""  # ours, which runs only what the gate has passed, and confines it
     shell_folders: Sequence[str] = ()  # where a program called bash can be taken for bash
-    has_skills: bool = False  # in the project
+    skills: Sequence[str] = ()  # the project's folders of them
+    outer_folders: Sequence[str] = ()  # above the project, with instructions that the CLI is to load
+    servers: Mapping[str, Json] = {}  # the user's entries for the MCP servers that it is given
+    images: Sequence[tuple[str, str]] = ()  # for its first message: the media type and the base64 of each
+    account: Account = Account()
     environment: Mapping[str, str] = {}
 
 
@@ -6539,7 +6597,7 @@ class Closed(NamedTuple):
     """The conversation has left a shared process."""
 
 
-DriverOutput = Union[Send, Listed, Said, Answered, Asked, Acted, Withdrawn, Called, Spent, TurnEnded, Closed]
+DriverOutput = Union[Send, Listed, Said, Answered, Asked, Acted, Withdrawn, Called, Spent, Warned, TurnEnded, Closed]
 Exchange = Generator[tuple[str, Json], Any, T]  # yields a method with its parameters, and is sent the result
 Flow = Exchange[None]
 
@@ -6552,10 +6610,16 @@ def tool_result(text: str, *, worked: bool = True) -> Json:
     return without_empty({"content": [text_part(text)], "isError": not worked})
 
 
+def server_prefix(server: str) -> str:
+    """How the names of a server's tools begin, in rules and at the gate."""
+    return "mcp__" + re.sub(r"[^\w-]", "_", server) + "__"
+
+
 def failure_from(message: str, reset_at: float = 0) -> Failure:
     """Tell a provider's failures apart by what they say."""
     kinds = {
         "forgotten": r"no conversation found|no rollout found|session \S+ is archived",
+        "refusal": r"content.?filter|cyber.?policy|usage policy",
         "rate_limit": r"\b429\b|rate.?limit|usage.?limit|quota|too many requests|billing",
         "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
     }
@@ -6582,6 +6646,7 @@ class Driver:
         self._requests: dict[str, Any] = {}  # the CLI's open requests, by ask_id
         self._ask_ids: dict[str, str] = {}  # of the tool calls that are under way, by the CLI's id for them
         self._is_new = not options.resume
+        self._images = () if options.resume else options.images  # until they are sent
 
     def arguments(self) -> list[str]:
         raise NotImplementedError
@@ -6590,6 +6655,11 @@ class Driver:
         return {}
 
     def files(self) -> dict[str, str]:
+        """To be put in its scratch folder, for as long as it runs."""
+        return {}
+
+    def links(self) -> dict[str, str]:
+        """The same, under LINKS, with the folder that each leads to."""
         return {}
 
     def open(self) -> None:
@@ -6682,6 +6752,10 @@ class Driver:
     def _signed_out(self) -> Failure:
         return Failure("auth", f"not signed in; {self.sign_in}")
 
+    def _take_images(self) -> Sequence[tuple[str, str]]:
+        images, self._images = self._images, ()
+        return images
+
     def _with_instructions(self, text: str, *more: str) -> str:
         """A new conversation gets the project's instructions after its first line, which is our marker."""
         if not self._is_new:
@@ -6698,21 +6772,25 @@ class ClaudeDriver(Driver):
     """`can_use_tool` alone misses many calls, so a hook answers "ask" to every one, which sends it there."""
 
     name = "claude"
-    oldest_version = "2.1.0"  # and its handshake must say that hooks can fail closed
+    oldest_version = "2.1.317"  # and its handshake must say that hooks can fail closed
     sign_in = "run `claude auth login`"
-    TOOLS = ("Bash", "Read", "Edit", "Write", "Glob", "Grep", "NotebookEdit", "WebFetch", "WebSearch", QUESTION)
+    TOOLS = word_list("Bash Read Edit Write Glob Grep NotebookEdit WebFetch WebSearch AskUserQuestion Skill")
     SERVER = "subagent"
 
     def __init__(self, options: ConversationOptions) -> None:
         super().__init__(options)
         self._folders: dict[str, str] = {}  # of each tool call, which only the hook is told
         self._unanswered: set[str] = set()
-        self._last_said = 0
+        self._last_part = 0
         self._limit: Json = {}  # the one that has been reached
         self._api_error = ""
         self._cost: float | None = None
-        self._counted: dict[str, tuple[int, int]] = {}  # the tokens of this turn's model requests, as first told
+        self._counted: dict[str, Spent] = {}  # this turn's model requests, as first told
+        self._text = ""  # the latest
+        self._is_cut = False  # that was, at the token limit, so the next goes on from it
         self._started_with = self._alias(options.route)
+        if options.account.model and options.route.model in TIERS:
+            self._started_with = Route(self.name, options.account.model)
 
     @staticmethod
     def _alias(route: Route) -> Route:
@@ -6721,33 +6799,50 @@ class ClaudeDriver(Driver):
 
     def arguments(self) -> list[str]:
         options, route = self.options, self._started_with
-        ours = {self.SERVER: {"type": "sdk", "name": self.SERVER}}
-        settings: Json = {"disableAllHooks": True, "disableSkillShellExecution": True}
-        if options.shell:  # our sandbox cannot start inside its own
-            settings["sandbox"] = {"enabled": False}
+        folders = (*options.outer_folders, *folders_down_to(options.cwd, options.root))
+        # Keys stay off the command line. With none to keep, there is no file, which another machine would lack.
+        configs = {flag: compact(config) for flag, config in self._configs().items()}
+        configs |= {flag: os.path.join(options.scratch, flag) for flag in self.files()}
         flags = {
             "--input-format": "stream-json",
             "--output-format": "stream-json",
             "--permission-prompt-tool": "stdio",
             "--permission-mode": "default",
             "--setting-sources": "user",  # a repository's settings could run hooks and redirect the API
-            "--settings": compact(settings),
             "--model": route.model,
             "--effort": route.effort in EFFORTS and route.effort,
             "--resume": options.resume,
             "--json-schema": options.schema and options.schema.get("type") == "object" and compact(options.schema),
             "--max-budget-usd": options.budget,
-            "--mcp-config": options.tools and compact({"mcpServers": ours}),
         }
         return [
             *("-p", "--verbose", "--strict-mcp-config", "--tools=" + ",".join(filter(options.offers, self.TOOLS))),
             *(f"{flag}={value}" for flag, value in flags.items() if value),
-            *(f"--add-dir={folder}" for folder in folders_down_to(options.cwd, options.root)),
+            *(f"--{flag}={config}" for flag, config in configs.items()),
+            *(f"--add-dir={folder}" for folder in folders),
+            *(f"--plugin-dir={os.path.join(options.scratch, os.path.dirname(link))}" for link in self.links()),
         ]
+
+    def _configs(self) -> Json:
+        options = self.options
+        settings = {**options.account.settings, "disableAllHooks": True, "disableSkillShellExecution": True}
+        if options.shell:  # our sandbox cannot start inside its own
+            settings["sandbox"] = {"enabled": False}
+        servers = dict(options.servers) | ({self.SERVER: {"type": "sdk", "name": self.SERVER}} if options.tools else {})
+        return without_empty({"settings": settings, "mcp-config": servers and {"mcpServers": servers}})
+
+    def files(self) -> dict[str, str]:
+        has_keys = self.options.account.settings or self.options.servers
+        return {flag: compact(config) for flag, config in self._configs().items() if has_keys}
+
+    def links(self) -> dict[str, str]:
+        """Without the project's settings, it finds the project's skills only as plugins."""
+        return {f"{LINKS}/project{at or ''}/skills": folder for at, folder in enumerate(self.options.skills)}
 
     def environment(self) -> dict[str, str]:
         return {
             "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",
+            "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
             "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
             "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
             "CLAUDE_CODE_MAX_RETRIES": "6",
@@ -6771,7 +6866,7 @@ class ClaudeDriver(Driver):
             model_id = entry.get("resolvedModel", entry["value"])
             aliases = [*models.get(model_id, Model("")).aliases, entry["value"]]
             models[model_id] = Model(model_id, aliases, entry.get("supportedEffortLevels", []), "default" in aliases)
-        listed = list(models.values())
+        listed = [Model(self.options.account.model)] if self.options.account.model else list(models.values())
         self._started_with = self._started_with._replace(model=resolve_route(self._started_with, listed).model)
         if self.options.reports_cost:
             self._cost = (yield "get_usage", {})["session"]["total_cost_usd"]
@@ -6801,7 +6896,10 @@ class ClaudeDriver(Driver):
         if interrupt:
             yield "interrupt", {}
         # Without `client_composed`, an @path in the text would pull that file in past the gate.
-        message = {"role": "user", "content": self.unheard[uuid]}
+        sources = ({"type": "base64", "media_type": kind, "data": data} for kind, data in self._take_images())
+        images = [{"type": "image", "source": source} for source in sources]
+        text = self._with_instructions(self.unheard[uuid])
+        message = {"role": "user", "content": [*images, text_part(text)] if images else text}
         self.outputs.append(Send({"type": "user", "uuid": uuid, "client_composed": True, "message": message}))
 
     @staticmethod
@@ -6833,14 +6931,23 @@ class ClaudeDriver(Driver):
         elif kind == "assistant":
             self._on_assistant(message)
         elif kind == "user" and isinstance(blocks := message["message"]["content"], list):
+            self._is_cut = bool(message.get("isSynthetic")) and "Output token limit hit" in compact(blocks)
             for block in blocks:
                 self._on_tool_result(block)
+        elif kind == "system" and message.get("subtype") == "init":
+            self._check_servers(message.get("mcp_servers", ()))
         elif kind == "rate_limit_event":
             self._limit = message["rate_limit_info"] if message["rate_limit_info"].get("status") == "rejected" else {}
         elif kind == "system" and message.get("subtype") == "api_retry":
             self._on_retry(message)
         elif kind == "result":
             self._on_result(message)
+
+    def _check_servers(self, servers: Iterable[Json]) -> None:
+        for server in servers:
+            if server["name"] in self.options.servers and server["status"] not in ("connected", "pending"):
+                cause = f"the MCP server {server['name']} did not start ({server['status']})"
+                self.outputs.append(TurnEnded(Failure("setup", cause)))
 
     def _on_tool_result(self, block: Json) -> None:
         content = block.get("content") or ""
@@ -6875,44 +6982,46 @@ class ClaudeDriver(Driver):
         request = message["message"].get("id", "")
         if request not in self._counted:  # so that a live view, and a run that is cut short, have figures too
             self._counted[request] = self._tokens(message["message"].get("usage") or {})
-            self.outputs.append(Spent(*self._counted[request]))
+            self.outputs.append(self._counted[request])
         if not self._api_error:
             for block in message["message"]["content"]:
                 if block.get("type") == "text" and block["text"]:
-                    self._last_said = hash(block["text"])
-                    self.outputs.append(Said(block["text"]))
+                    self._last_part = hash(block["text"])
+                    self._text = self._text + block["text"] if self._is_cut else block["text"]
+                    self._is_cut = False
+                    self.outputs.append(Said(self._text))
 
     @staticmethod
-    def _tokens(usage: Json) -> tuple[int, int]:
-        inputs = sum(usage.get(f"{kind}input_tokens") or 0 for kind in ("", "cache_read_", "cache_creation_"))
-        return inputs, usage.get("output_tokens") or 0
+    def _tokens(usage: Json) -> Spent:
+        fresh, cached, stored = (
+            usage.get(f"{kind}input_tokens") or 0 for kind in ("", "cache_read_", "cache_creation_")
+        )
+        return Spent(fresh + cached + stored, usage.get("output_tokens") or 0, 0, cached)
 
     def _on_result(self, result: Json) -> None:
-        inputs, outputs = self._tokens(result.get("usage") or {})
-        counted, self._counted = self._counted.values(), {}
-        inputs = inputs - sum(each[0] for each in counted)
-        outputs = outputs - sum(each[1] for each in counted)
-        self.outputs.append(Spent(max(0, inputs), max(0, outputs), self._new_cost(result)))
+        whole, counted = self._tokens(result.get("usage") or {}), sum_spent(*self._counted.values())
+        self._counted = {}
+        self.outputs.append(whole.less(counted)._replace(cost_usd=self._new_cost(result)))
         for uuid in result.get("user_message_uuids", list(self._unanswered)):
             self.unheard.pop(uuid, None)
             self._unanswered.discard(uuid)
         subtype = result.get("subtype", "")
         if self._unanswered and str(result.get("terminal_reason")).startswith("aborted"):
             return
-        if result.get("is_error") or subtype != "success":
+        if result.get("is_error") or subtype != "success" or result.get("stop_reason") == "refusal":
             self.outputs.append(TurnEnded(self._failure(result, subtype)))
             return
         text = compact(result["structured_output"]) if "structured_output" in result else result.get("result")
-        if text and hash(text) != self._last_said:  # mostly it only repeats the last message
+        if text and hash(text) != self._last_part:  # mostly it only repeats the last message
             self.outputs.append(Said(text))
-        self._last_said = 0
+        self._last_part = 0
         self.outputs.append(Answered() if self._unanswered else TurnEnded())
 
     def _failure(self, result: Json, subtype: str) -> Failure:
         kinds = {"error_max_budget_usd": "budget", "error_max_structured_output_retries": "invalid_output"}
         text = one_line(result.get("result") or "; ".join(result.get("errors", ())) or subtype, 1500)
-        if subtype in kinds:
-            return Failure(kinds[subtype], text)
+        if subtype in kinds or result.get("stop_reason") == "refusal":
+            return Failure(kinds.get(subtype, "refusal"), text)
         return self._api_failure(f"{text} ({self._api_error})" if self._api_error else text)
 
     def _new_cost(self, result: Json) -> float:
@@ -6939,7 +7048,9 @@ class ClaudeDriver(Driver):
 
     def _action(self, tool: str, given: Json, cwd: str) -> Action:
         path = given.get("file_path") or given.get("notebook_path") or given.get("path") or "."
-        if tool == "StructuredOutput" or tool.startswith(f"mcp__{self.SERVER}__"):
+        ours = (server_prefix(self.SERVER) + each["name"] for each in self.options.tools)
+        is_plain_skill = tool == "Skill" and "@" not in compact(given)  # an @path would pull a file in
+        if tool == "StructuredOutput" or tool in ours or is_plain_skill:
             return Action(INTERNAL, cwd, tool)
         if tool in ("Read", "Grep") and self._is_own_output(path):
             return Action(INTERNAL, cwd, path)
@@ -7003,12 +7114,14 @@ class CodexDriver(Driver):
     """One thread of a shared `codex app-server`. Its own sandbox is off, and every command is asked about first."""
 
     name = "codex"
-    oldest_version = "0.177.0"
+    oldest_version = "0.160.0"
     sign_in = "run `codex login`"
     shares_process = True
     ARGUMENTS = ("app-server", "--disable", "plugins")
     CLIENT: ClassVar = {"clientInfo": {"name": NAME, "version": __version__}, "capabilities": {"experimentalApi": True}}
     greeting = ({"id": "greeting", "method": "initialize", "params": CLIENT}, {"method": "initialized"})
+    LISTING_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")  # these never ask
+    ASIDE = "aside"  # our name for a question that Codex puts in a message, without waiting for the answer
     # A command that the user's own rules allow would run unasked. No rule allows `:`, so a hook puts that in front.
     # It also puts $1 there, and the command in quotes after that.
     HOOK = r"""
@@ -7026,7 +7139,7 @@ class CodexDriver(Driver):
         super().__init__(options)
         # A thread that starts in a checkout first runs git four times to describe it. So, unless it must find skills
         # there, only its turns go there.
-        self._birthplace = options.cwd if options.has_skills else os.path.abspath(os.sep)
+        self._birthplace = options.cwd if options.skills else os.path.abspath(os.sep)
         self._config: Json = {}
         self._route = options.route
         self._is_open = False
@@ -7037,13 +7150,16 @@ class CodexDriver(Driver):
         self._last_turn = ""
         self._changes: dict[str, list[Json]] = {}
         self._asked_items: set[str] = set()
+        self._running: dict[str, str] = {}  # commands, by item
+        self._server_calls: dict[str, Json] = {}  # that have begun and not yet been asked about, by item
         self._retries = 0
         self._reset_at = 0.0
         self._last_tokens = 0
         self._advance = 0  # the tokens that are counted for a request before it is told of
 
     def arguments(self) -> list[str]:
-        return list(self.ARGUMENTS)
+        keeps_no_login = ["-c", 'cli_auth_credentials_store="ephemeral"'] if self.options.account.settings else []
+        return [*self.ARGUMENTS, *keeps_no_login]
 
     @staticmethod
     def address(message: Json) -> str:
@@ -7057,6 +7173,11 @@ class CodexDriver(Driver):
         return (found[1] or found[2]) if found else ""
 
     def open(self) -> None:
+        self.follow(self._open())
+
+    def _open(self) -> Flow:
+        if self.options.account.settings:
+            yield "account/login/start", dict(self.options.account.settings)
         place: Json = {"cwd": self.options.cwd}
         questions = {"config/read": place, "hooks/list": {"cwds": [place["cwd"]]}, "account/read": {}, "model/list": {}}
         answers = {}
@@ -7085,15 +7206,15 @@ class CodexDriver(Driver):
 
     def _gated_config(self, theirs: Json, hook_keys: list[str]) -> Json:
         options = self.options
-        servers = (theirs.get("mcp_servers") or {}).items()
+        servers = {
+            name: {"enabled": False} | ({"url": "http://localhost"} if entry.get("url") else {"command": "true"})
+            for name, entry in (theirs.get("mcp_servers") or {}).items()
+        }
         folders = (self._birthplace, *folders_down_to(options.cwd, options.root))
         return {
             **{f"features.{feature}": False for feature in self.FEATURES_OFF},
             **({"features.hooks": False} if WINDOWS else {"features.hooks": True, "hooks": self._hooks(hook_keys)}),
-            "mcp_servers": {
-                name: {"enabled": False} | ({"url": "http://localhost"} if entry.get("url") else {"command": "true"})
-                for name, entry in servers
-            },
+            "mcp_servers": servers | {name: self._gated_server(entry) for name, entry in options.servers.items()},
             "projects": {folder: {"trust_level": "untrusted"} for folder in folders},
             "agents.enabled": False,
             "web_search": "disabled",
@@ -7105,6 +7226,13 @@ class CodexDriver(Driver):
             "shell_environment_policy.set": without(dict(options.environment), "PATH"),  # it adds tools to its own
             "default_permissions": ":read-only",  # to start writable would mark the project as trusted, for good
         }
+
+    def _gated_server(self, entry: Json) -> Json:
+        """A tool that the user's entry approves by name would run unasked."""
+        tools = {name: tool | {"approval_mode": "prompt"} for name, tool in entry.get("tools", {}).items()}
+        gated = {"default_tools_approval_mode": "prompt", "tools": tools, "omit_tools_from": ["deferred", "code_mode"]}
+        place = {"cwd": os.path.join(self.options.cwd, entry.get("cwd", ""))} if "command" in entry else {}
+        return entry | gated | place | {"enabled": True, "required": True}
 
     @property
     def _start_of_line(self) -> str:
@@ -7176,7 +7304,8 @@ class CodexDriver(Driver):
             "outputSchema": schema,
         }
         self._is_starting = True
-        reply = yield "turn/start", without_empty({**turn, "input": [text_part(text) for text in texts]})
+        images = [{"type": "image", "url": f"data:{kind};base64,{data}"} for kind, data in self._take_images()]
+        reply = yield "turn/start", without_empty({**turn, "input": [*map(text_part, texts), *images]})
         self._is_starting = False
         if reply["turn"]["id"] != self._last_turn:
             self._turn = reply["turn"]["id"]
@@ -7184,8 +7313,12 @@ class CodexDriver(Driver):
 
     def _carry_on(self) -> None:
         self._flush()
-        if not (self._turn or self._is_starting):
+        has_asked = any(request["method"] == self.ASIDE for request in self._requests.values())
+        if not (self._turn or self._is_starting or has_asked):
             self.unheard.clear()
+            for command in self._running.values():
+                self.outputs.append(Warned(f"it answered while this still ran: {one_line(command, 200)}"))
+            self._running.clear()
             self.outputs.append(TurnEnded())
 
     def _stop_turn(self) -> Flow:
@@ -7219,13 +7352,18 @@ class CodexDriver(Driver):
             self._turn = given["turn"]["id"]
         elif method == "item/started" and given["item"]["type"] == "fileChange":
             self._changes[given["item"]["id"]] = given["item"]["changes"]  # the request itself names no paths
+        elif method == "item/started" and given["item"]["type"] == "commandExecution":
+            self._running[given["item"]["id"]] = self._command(given["item"], "").text
+        elif method == "item/started" and given["item"]["type"] == "mcpToolCall":
+            self._server_calls[given["item"]["id"]] = given["item"]
         elif method == "item/completed":
             self._on_item(given["item"])
         elif method == "serverRequest/resolved" and self._requests.pop(str(given["requestId"]), None):
             self.outputs.append(Withdrawn(str(given["requestId"])))
         elif method == "thread/tokenUsage/updated" and given.get("turnId") == self._turn:
             last = given["tokenUsage"]["last"]
-            self.outputs.append(Spent(last["inputTokens"] - self._advance, last["outputTokens"]))
+            cached = last.get("cachedInputTokens", 0)
+            self.outputs.append(Spent(last["inputTokens"] - self._advance, last["outputTokens"], 0, cached))
             self._advance, self._last_tokens = 0, last["inputTokens"] + last["outputTokens"]
         elif method == "account/rateLimits/updated":
             windows = (given["rateLimits"].get(which) or {} for which in ("primary", "secondary"))
@@ -7246,18 +7384,24 @@ class CodexDriver(Driver):
 
     def _on_item(self, item: Json) -> None:
         self._retries = 0
-        self._changes.pop(item["id"], None)
+        for under_way in (self._changes, self._running, self._server_calls):
+            under_way.pop(item["id"], None)
         self._note_acted(
             item["id"], item.get("aggregatedOutput") or "", item.get("status") == "failed", item.get("exitCode")
         )
-        has_acted = item["type"] in ("commandExecution", "fileChange") and item.get("status") == "completed"
+        has_acted = (
+            item["type"] in ("commandExecution", "fileChange", "mcpToolCall") and item.get("status") == "completed"
+        )
         if item["type"] == "userMessage":
             for text in (part.get("text", "") for part in item["content"]):
                 self.unheard.pop(next((key for key, sent in self.unheard.items() if sent == text), ""), None)
+        elif item["type"] == "agentMessage" and item.get("questions"):
+            asked = (" | ".join((each["title"], *(each.get("options") or ()))) for each in item["questions"])
+            self._ask(item["id"], {"method": self.ASIDE}, Action(QUESTION, self.options.cwd, "\n".join(asked)))
         elif item["type"] == "agentMessage" and item["text"]:
             self.outputs.append(Said(item["text"]))
-        elif has_acted and item["id"] not in self._asked_items:
-            what = one_line(item.get("command", "an edit"), 100)
+        elif has_acted and item["id"] not in self._asked_items and item.get("tool") not in self.LISTING_TOOLS:
+            what = one_line(item.get("command") or item.get("tool") or "an edit", 100)
             self.outputs.append(TurnEnded(Failure("ungated", f"Codex ran {what} without asking; see its allow rules")))
 
     def _on_turn_end(self, turn: Json) -> None:
@@ -7289,11 +7433,27 @@ class CodexDriver(Driver):
             self._ask(
                 message["id"], message, self._edit(self._changes.get(given["itemId"], []), cwd), given.get("itemId", "")
             )
+        elif method == "mcpServer/elicitation/request":
+            self._on_server_call(message, given["serverName"], given.get("_meta") or {})
         elif method == "item/tool/requestUserInput":
             questions = "\n".join(each["question"] for each in given["questions"])
             self._ask(message["id"], message, Action(QUESTION, cwd, questions))
         else:
             self.outputs.append(Send(self.refusal(message) or {}))
+
+    def _on_server_call(self, message: Json, server: str, facts: Json) -> None:
+        """The request names no item, so it is for the oldest such call."""
+        arguments = facts.get("tool_params") or {}
+        calls = (call for call in self._server_calls.values() if call["server"] == server)
+        calls = (call for call in calls if facts.get("tool_name", call["tool"]) == call["tool"])
+        call = next((call for call in calls if (call.get("arguments") or {}) == arguments), None)
+        if not call or facts.get("codex_approval_kind") != "mcp_tool_call":  # the server itself has a question
+            self._reply(message, {"action": "decline"})
+            return
+        del self._server_calls[call["id"]]
+        self._asked_items.add(call["id"])
+        action = Action(server_prefix(server) + call["tool"], self.options.cwd, compact(arguments))
+        self._ask(message["id"], message, action, call["id"])
 
     def _edit(self, changes: list[Json], cwd: str) -> Action:
         paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
@@ -7338,8 +7498,10 @@ class CodexDriver(Driver):
             self._reply(request, {"success": allowed, "contentItems": [{"type": "inputText", "text": text}]})
         elif request["method"] == "item/tool/requestUserInput":
             self._reply(request, {"answers": {q["id"]: {"answers": [text]} for q in request["params"]["questions"]}})
+        elif request["method"] == self.ASIDE:
+            self.say(text)
         elif allowed:
-            self._reply(request, {"decision": "accept"})
+            self._decide(request, "accept")
         else:
             self.follow(self._decline(request, text))
 
@@ -7348,7 +7510,11 @@ class CodexDriver(Driver):
         note = [text_part(reason)]
         with suppress(Refused):
             yield "turn/steer", {"threadId": self.conversation_id, "expectedTurnId": self._turn, "input": note}
-        self._reply(request, {"decision": "decline"})
+        self._decide(request, "decline")
+
+    def _decide(self, request: Json, word: str) -> None:
+        is_for_a_server = request["method"] == "mcpServer/elicitation/request"
+        self._reply(request, {"action": word, "content": {}} if is_for_a_server else {"decision": word})
 
 
 def _is_strict(schema: Any) -> bool:
@@ -7431,24 +7597,25 @@ class AcpDriver(Driver):
             self._text = io.StringIO()
             reply = yield "session/prompt", {"sessionId": self.conversation_id, "prompt": [text_part(text)]}
             self._is_busy = False
-            inputs, outputs = self._tokens_of_turn(reply.get("usage") or {})
-            if inputs:
-                self.outputs.append(Spent(inputs - self._counted, outputs))
+            spent = self._tokens_of_turn(reply.get("usage") or {})
+            if spent.input_tokens:
+                self.outputs.append(spent._replace(input_tokens=spent.input_tokens - self._counted))
             self._counted = 0
             if self._is_cancelling:
                 continue
             self._end_text()
             self._vet_turn()
             if reply.get("stopReason") != "end_turn":
-                raise Failure("provider", f"the turn stopped early: {reply.get('stopReason')}")
+                kind = "refusal" if reply.get("stopReason") == "refusal" else "provider"
+                raise Failure(kind, f"the turn stopped early: {reply.get('stopReason')}")
             self.outputs.append(Answered() if self.unheard else TurnEnded())
 
     def _count(self, tokens: int) -> None:
         self._counted += tokens
         self.outputs.append(Spent(tokens))
 
-    def _tokens_of_turn(self, usage: Json) -> tuple[int, int]:
-        return usage.get("inputTokens", 0), usage.get("outputTokens", 0)
+    def _tokens_of_turn(self, usage: Json) -> Spent:
+        return Spent(usage.get("inputTokens", 0), usage.get("outputTokens", 0), 0, usage.get("cachedReadTokens", 0))
 
     def _vet_turn(self) -> None:
         """Raises if a turn that seems to have ended well did not."""
@@ -7519,7 +7686,7 @@ class AcpDriver(Driver):
 
 class GeminiDriver(AcpDriver):
     name = "gemini"
-    oldest_version = "0.72.0"
+    oldest_version = "0.61.0"
     sign_in = "set GEMINI_API_KEY, or run `gemini` and sign in"
     # Its search tools do not say what they would read, so searching goes through the shell. A rule with an
     # `argsPattern` is the only kind that its own list of "safe" commands, `uniq a b` among them, does not overrule.
@@ -7600,7 +7767,7 @@ class GeminiDriver(AcpDriver):
 
 class OpencodeDriver(AcpDriver):
     name = "opencode"
-    oldest_version = "1.19.0"
+    oldest_version = "1.18.33"
     sign_in = "run `opencode auth login`"
     needs_our_shell = True  # it does not ask about a line with no command word, such as `> file`
 
@@ -7620,14 +7787,15 @@ class OpencodeDriver(AcpDriver):
 
     def environment(self) -> dict[str, str]:
         # Reaching outside the project is a question of its own there; here the action itself is judged.
-        permission = {"*": "ask", "external_directory": "allow", "todowrite": "allow"}
-        permission |= dict.fromkeys(("task", "skill", "question", *(["bash"] if WINDOWS else [])), "deny")
+        permission = {"*": "ask", "external_directory": "allow", "todowrite": "allow", "skill": "allow"}
+        permission |= dict.fromkeys(("task", "question", *(["bash"] if WINDOWS else [])), "deny")
         agent = f"gated-{self.options.tag[:8]}"  # only a private agent wins over the user's own permissions
         config = {
             "default_agent": agent,
             "agent": {agent: {"mode": "primary", "permission": permission}},
             "experimental": {"continue_loop_on_deny": True},
             "mcp": {NAME: {"enabled": False}},
+            **({"skills": {"paths": self.options.skills}} if self.options.skills else {}),
             "shell": self.options.shell or "bash",
             **dict.fromkeys(("formatter", "lsp", "autoupdate", "snapshot"), False),
         }
@@ -7655,13 +7823,14 @@ class OpencodeDriver(AcpDriver):
         elif self._tries > 1:
             self._text = io.StringIO()
 
-    def _tokens_of_turn(self, usage: Json) -> tuple[int, int]:
+    def _tokens_of_turn(self, usage: Json) -> Spent:
         """It reports only the last request. Each earlier one was that, less what the tools have added since."""
-        last, outputs = super()._tokens_of_turn(usage)
+        spent = super()._tokens_of_turn(usage)
+        last = spent.input_tokens + spent.cached_tokens + usage.get("cachedWriteTokens", 0)
         self._size_at_start = last - self._growth if last else self._size_at_start
         earlier = sum(max(0, self._size_at_start + growth) for growth in self._growth_at_requests)
         self._growth_at_requests, self._tries = [], 0
-        return last and earlier + last, outputs
+        return spent._replace(input_tokens=last and earlier + last)
 
     def _models(self, reply: Json) -> list[Model]:
         choices = [option for option in reply.get("configOptions", ()) if option["id"] == "model"]
@@ -7699,7 +7868,8 @@ class OpencodeDriver(AcpDriver):
     def _on_permission(self, message: Json, call: Json) -> None:
         cwd = self.options.cwd
         kind = call.get("kind")
-        given = self._inputs.get(call["toolCallId"])
+        is_about_a_loop = call.get("title") == "doom_loop"  # of the same call, and not about any one call
+        given = call.get("rawInput", {}) if is_about_a_loop else self._inputs.get(call["toolCallId"])
         if call["toolCallId"] in self._answered and given is None:
             self._choose(message, None)
             return
@@ -7737,6 +7907,14 @@ MANAGED_FOLDERS = ("/etc/claude-code", "/Library/Application Support/ClaudeCode"
 
 def claude_home() -> str:
     return os.environ.get("CLAUDE_CONFIG_DIR") or os.path.join(home_folder(), ".claude")
+
+
+def claude_state_file() -> str:
+    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
+
+
+def gemini_home() -> str:
+    return os.path.join(os.environ.get("GEMINI_CLI_HOME") or home_folder(), ".gemini")
 
 
 def codex_home() -> str:
@@ -7782,10 +7960,15 @@ def codex_command_rules(path: str) -> Rules:
     return Rules(ask=tuple(found["prompt"]), deny=tuple(found["forbidden"]))
 
 
+def files_down_to(cwd: str, root: str, names: Sequence[str]) -> list[str]:
+    """The files and folders with these names, in each folder of a project from its top down."""
+    folders = [folder for folder in folders_down_to(cwd, root) if not is_too_wide(folder)]
+    paths = (os.path.normpath(os.path.join(folder, name)) for folder in folders for name in names)
+    return list(filter(os.path.exists, paths))
+
+
 def repository_settings(root: str, cwd: str) -> list[str]:
-    folders = [os.path.join(folder, ".claude") for folder in folders_down_to(cwd, root) if not is_too_wide(folder)]
-    paths = [os.path.join(folder, name) for folder in folders for name in SETTINGS_NAMES]
-    return [path for path in paths if os.path.isfile(path)]
+    return list(filter(os.path.isfile, files_down_to(cwd, root, [f".claude/{name}" for name in SETTINGS_NAMES])))
 
 
 def codex_folders(root: str, cwd: str) -> list[str]:
@@ -7808,12 +7991,10 @@ def imported_rules(root: str, cwd: str, is_trusted: Callable[[str], bool]) -> Ru
     return rules
 
 
-def refuse_secret_imports(policy: Policy) -> None:
-    """Claude loads CLAUDE.md, and whatever that links to or names as @path, before any gate can see it."""
-    names = ("CLAUDE.md", "CLAUDE.local.md", os.path.join(".claude", "CLAUDE.md"))
-    folders = folders_down_to(policy.cwd, policy.root)
-    pending = [os.path.join(folder, name) for folder in folders for name in names]
-    pending += [path for folder in folders for path in files_under(os.path.join(folder, ".claude", "rules"))]
+def refuse_secret_imports(policy: Policy, names: Sequence[str]) -> None:
+    """A CLI loads these, and whatever they link to or name as @path, before any gate can see it."""
+    pending = files_down_to(policy.cwd, policy.root, names)
+    pending += [path for folder in pending for path in files_under(folder) if path.endswith(".md")]
     seen = set()
     while pending:
         path = pending.pop()
@@ -7821,7 +8002,7 @@ def refuse_secret_imports(policy: Policy) -> None:
         if real not in seen and os.path.isfile(real):
             seen.add(real)
             if policy.is_store(real) or policy.is_guarded(real):
-                raise Failure("leak", f"the project's CLAUDE.md would load {real}, which may hold secrets")
+                raise Failure("leak", f"the project's instructions or skills would load {real}, which may hold secrets")
             text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", to_text(read_bytes(real, 0, MB)))
             imports = re.findall(r"(?<!\w)@([\w./~-]{1,300})", text)
             bases = {os.path.dirname(path), os.path.dirname(real)}
@@ -7876,6 +8057,87 @@ def _codex_denials(config: Json) -> Iterator[str]:
             yield f"WebFetch(domain:{domain})"
 
 
+# ---- Accounts and MCP servers ----------------------------------------------------------------------------------------
+# What the user's own CLI would use in a folder. A repository has a say only once the user has trusted its file.
+
+SERVER_FILES = (".mcp.json", ".codex/config.toml")  # a repository's
+CLAUDE_LOGIN_KEYS = ("apiKeyHelper", "awsAuthRefresh", "awsCredentialExport")
+CLAUDE_LOGIN_VARIABLES = r"ANTHROPIC_\w*(URL|KEY|TOKEN|HEADERS)|CLAUDE_CODE_(USE_(BEDROCK|VERTEX|FOUNDRY)|OAUTH_TOKEN)"
+CLAUDE_ACCOUNT_VARIABLES = r"(?i)(ANTHROPIC|CLAUDE_CODE_(USE|SKIP|OAUTH)|AWS|CLOUD_ML|VERTEX|GOOGLE)_\w+|\w+_PROXY"
+OBJECT = {"type": "object"}
+HAS_VARIABLES = OBJECT | {"properties": {"env": OBJECT}}
+HAS_SERVERS = OBJECT | {"properties": {"mcpServers": OBJECT | {"additionalProperties": OBJECT}}}
+Trust = Callable[[str], bool]
+
+
+class Server(NamedTuple):
+    entry: Json
+    repository_file: str = ""  # that defines it, or has a part in that
+
+
+def login_settings(path: str) -> tuple[Json, list[str]]:
+    """What a settings file says of the account, and the names in that which choose an endpoint or a login."""
+    found = SettingsFile(path, HAS_VARIABLES).value
+    given = {name: text for name, text in found.get("env", {}).items() if re.fullmatch(CLAUDE_ACCOUNT_VARIABLES, name)}
+    logins = {key: found[key] for key in CLAUDE_LOGIN_KEYS if key in found}
+    decisive = [*logins, *(name for name in given if re.fullmatch(CLAUDE_LOGIN_VARIABLES, name))]
+    return logins | without_empty({"env": given}), decisive
+
+
+def claude_account(root: str, cwd: str, is_trusted: Trust) -> Account:
+    settings: Json = {}
+    chosen: Json = {}
+    for path in repository_settings(root, cwd):
+        found, decisive = login_settings(path)
+        if found and is_trusted(path):
+            settings |= found
+            chosen |= found.get("env", {})
+        elif decisive:
+            raise Failure("setup", f"{path} sets {decisive[0]}; to let agents use that, run `{NAME} trust` there")
+    own = SettingsFile(os.path.join(claude_home(), "settings.json"), HAS_VARIABLES).value.get("env", {})
+    model = str((variables(["ANTHROPIC_MODEL"]) | own | chosen).get("ANTHROPIC_MODEL", ""))
+    is_a_preference = re.match("|".join(("claude-", "default", *CLAUDE_TIERS.values())), model)
+    return Account({}, settings | without_empty({"env": chosen}), "" if is_a_preference else model)
+
+
+def codex_account(root: str, cwd: str, is_trusted: Trust) -> Account:
+    """`codex exec` takes this variable for a login, and the app server does not."""
+    key = os.environ.get("CODEX_API_KEY")
+    return Account(settings={"type": "apiKey", "apiKey": key} if key else {})
+
+
+def gemini_account(root: str, cwd: str, is_trusted: Trust) -> Account:
+    """In a folder that it does not trust, it does not read the user's .env either."""
+    paths = (os.path.join(gemini_home(), ".env"), os.path.join(home_folder(), ".env"))
+    text = next(filter(None, map(read_text, filter(os.path.isfile, paths))), "")
+    lines = re.findall(r"""(?m)^\s*(?:export\s+)?((?:GEMINI|GOOGLE)_\w+)\s*=\s*["']?([^\s"'#]*)""", text)
+    return Account({name: value for name, value in lines if name not in os.environ})
+
+
+async def claude_servers(root: str, cwd: str) -> dict[str, Server]:
+    state = json.loads(read_text(claude_state_file()) or "{}")
+    servers = {name: Server(entry) for name, entry in state.get("mcpServers", {}).items()}
+    for path in files_down_to(cwd, root, SERVER_FILES[:1]):
+        entries = SettingsFile(path, HAS_SERVERS).value.get("mcpServers", {})
+        servers |= {name: Server(entry, path) for name, entry in entries.items()}
+    for folder in folders_down_to(cwd, root):
+        entries = state.get("projects", {}).get(folder, {}).get("mcpServers", {})
+        servers |= {name: Server(entry) for name, entry in entries.items()}
+    return servers
+
+
+async def codex_servers(root: str, cwd: str) -> dict[str, Server]:
+    [reply] = await ask_codex([("config/read", {"cwd": cwd, "includeLayers": True})])
+    servers: dict[str, Server] = {}
+    for layer in reversed(reply.get("layers") or ()):  # the weakest first
+        folder = layer["name"].get("dotCodexFolder")
+        for name, entry in layer["config"].get("mcp_servers", {}).items():
+            below = servers.get(name, Server({}))
+            path = os.path.join(folder, "config.toml") if folder else below.repository_file
+            servers[name] = Server(below.entry | entry, path)
+    return servers
+
+
 # ---- Specs -----------------------------------------------------------------------------------------------------------
 
 
@@ -7898,18 +8160,39 @@ class Provider(NamedTuple):
     folders: Sequence[CliFolder]
     project_settings: Sequence[str]  # the names that configure it in a project
     session_variables: str  # a pattern for those that tie a process to the session that started it
+    instruction_files: Callable[[Sequence[str]], list[str]]  # of these folders; for us to read, as it does not
     tiers: Mapping[str, str] = {}  # the word that marks each tier's models
-    abilities: Container[str] = ()  # of "max_cost_usd", "can_delegate" and "remote"
+    abilities: Container[str] = ()  # of "max_cost_usd", "can_delegate", "images" and "remote"
     is_spare: bool = False  # it serves only when asked for, or when nothing else is signed in
-    instruction_files: Sequence[str] = ()  # for us to read, best first, as it is not to load them itself
-    skills_folder: str = ""
+    outer_instructions: str = ""  # the file that it loads from the folders above a project too
+    unseen: Sequence[str] = ()  # a project's files and folders that it loads before any gate can see it
+    skills_folders: Sequence[str] = ()  # in a project, which it must be pointed to
+    account: Callable[[str, str, Trust], Account] | None = None
+    servers: Callable[[str, str], Awaitable[dict[str, Server]]] | None = None
+    transcripts: str = ""  # a pattern, in its first folder, if its "continue the last one" would pick an agent's
     login_file: str = ""  # in the home folder itself
     install_folders: Sequence[str] = ()
     vendor: str = ""  # as OpenTelemetry names it
     resume: Sequence[str] = ()  # the arguments, command by command, with which a person takes up a conversation
-    vet: Callable[[Policy], object] = ignore  # raises if it would read a secret before any gate can see it
 
 
+def first_in_each(names: Sequence[str], folders: Sequence[str]) -> list[str]:
+    present = ([path for name in names if os.path.isfile(path := os.path.join(folder, name))] for folder in folders)
+    return [paths[0] for paths in present if paths]
+
+
+def claude_instructions(folders: Sequence[str]) -> list[str]:
+    """It loads CLAUDE.md itself. AGENTS.md counts only where there is none."""
+    projects = [folder for folder in folders if folder != home_folder()]
+    has_own = first_in_each(("CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md"), projects)
+    return first_in_each(["CLAUDE.local.md" if has_own else "AGENTS.md"], folders)
+
+
+def opencode_instructions(folders: Sequence[str]) -> list[str]:
+    return first_in_each(["AGENTS.md"], folders) or first_in_each(["CLAUDE.md"], folders)
+
+
+OPENCODE_SKILLS = (".opencode/skills", ".opencode/skill", ".claude/skills", ".agents/skills")
 PROVIDERS = {
     "claude": Provider(
         ClaudeDriver,
@@ -7918,12 +8201,18 @@ PROVIDERS = {
         (".claude", ".claude.json", ".mcp.json"),
         "CLAUDECODE|CLAUDE_PID|CLAUDE_PROJECT_DIR|CLAUDE_CODE_(SIMPLE|EFFORT_LEVEL|SESSION_ID|ENTRYPOINT|MESSAGING_.*)",
         tiers=CLAUDE_TIERS,
-        abilities=("max_cost_usd", "can_delegate", "remote"),
+        abilities=("max_cost_usd", "can_delegate", "images", "remote"),
         login_file=".claude.json",
         install_folders=["~/.claude/local"],
         vendor="anthropic",
         resume=["--resume {id}"],
-        vet=refuse_secret_imports,
+        instruction_files=claude_instructions,
+        outer_instructions="CLAUDE.md",
+        unseen=("CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md", ".claude/rules", ".claude/skills"),
+        skills_folders=[".claude/skills"],
+        account=claude_account,
+        servers=claude_servers,
+        transcripts="projects/*/{id}.jsonl",
     ),
     "codex": Provider(
         CodexDriver,
@@ -7932,9 +8221,11 @@ PROVIDERS = {
         [".codex"],
         "CODEX_(THREAD_ID|SESSION_ID)",
         tiers=dict(zip(TIERS, ("-luna", "-sol", "-astra", "-astra"))),
-        abilities=("can_delegate", "remote"),
-        instruction_files=("AGENTS.override.md", "AGENTS.md"),  # it loads none from a folder that it does not trust
-        skills_folder=".codex/skills",
+        abilities=("can_delegate", "images", "remote"),
+        instruction_files=partial(first_in_each, ("AGENTS.override.md", "AGENTS.md")),
+        skills_folders=[".codex/skills"],
+        account=codex_account,
+        servers=codex_servers,
         vendor="openai",
         # Its daemon would hold the thread for a minute after the person has left.
         resume=["unarchive {id}", "resume {id} -C . -s workspace-write -a on-request --no-daemon"],
@@ -7942,12 +8233,14 @@ PROVIDERS = {
     "gemini": Provider(
         GeminiDriver,
         "@google/gemini-cli",
-        [CliFolder("~/.gemini", "oauth_creds.json", public=["skills"])],
+        [CliFolder(gemini_home(), "oauth_creds.json", public=["skills"])],
         [".gemini"],
         "GEMINI_CLI",
         tiers=dict(zip(TIERS, ("-flash-lite", "-flash", "-pro", "-pro"))),
         is_spare=True,
-        instruction_files=("GEMINI.md", "AGENTS.md"),  # it loads none from a folder that it does not trust
+        instruction_files=partial(first_in_each, ("GEMINI.md", "AGENTS.md")),
+        account=gemini_account,
+        transcripts="tmp/*/chats/session-*-{id:.8}.json*",
         vendor="gcp.gemini",
         resume=["--skip-trust --resume {id}"],
     ),
@@ -7963,7 +8256,9 @@ PROVIDERS = {
         (".opencode", "opencode.json", "opencode.jsonc"),
         "OPENCODE|OPENCODE_PID",
         is_spare=True,
-        instruction_files=("AGENTS.md", "CLAUDE.md"),  # it loads none once the project's config is switched off
+        instruction_files=opencode_instructions,
+        unseen=OPENCODE_SKILLS,
+        skills_folders=OPENCODE_SKILLS,
         install_folders=["~/.opencode/bin"],
         vendor="opencode",
         resume=["--session {id}"],
@@ -7975,6 +8270,30 @@ PROJECT_SETTINGS = [name for provider in PROVIDERS.values() for name in provider
 CLI_FOLDERS = [folder for provider in PROVIDERS.values() for folder in provider.folders]
 INSTRUCTIONS_IN_SETTINGS = ("CLAUDE.md", "rules", "skills", "agents", "commands")  # inside a folder such as .claude
 CLI_VARIABLES = "(CLAUDE|CODEX|GEMINI|OPENCODE)_"
+
+
+# No command of an agent's waits for a person.
+UNATTENDED = {
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
+    **dict.fromkeys(("GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_ASKPASS", "SUDO_ASKPASS"), "false"),
+    **dict.fromkeys(("SSH_ASKPASS_REQUIRE", "GCM_INTERACTIVE"), "never"),
+    "GIT_TERMINAL_PROMPT": "0",
+}
+
+
+def move_transcripts(provider: str, conversation_id: str, shelf: str, *, back: bool = False) -> None:
+    """Between runs they are kept on a shelf, so that the user's "continue the last one" finds the user's own."""
+    spec = PROVIDERS[provider]
+    if not (spec.transcripts and re.fullmatch(r"[\w-]+", conversation_id)):
+        return
+    source, target = (shelf, spec.folders[0].path) if back else (spec.folders[0].path, shelf)
+    for path in matching_files(source, [spec.transcripts.format(id=conversation_id)]):
+        import shutil
+
+        moved = os.path.join(target, os.path.relpath(path, source))
+        os.makedirs(os.path.dirname(moved), mode=0o700, exist_ok=True)
+        shutil.move(path, moved)
 
 
 def agent_environment() -> dict[str, str]:
@@ -8759,6 +9078,7 @@ class Sandbox:
         self, action_id: str, cwd: str, bounds: Bounds, held: Sequence[str], holder: Holder | None
     ) -> list[str]:
         maker = await self._layout_maker()
+        maker.policy = self.policy  # a message may have widened it
         self.scratch.synchronize()
         layout, settings = await maker.make(action_id, bounds, held)
         proxies = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"] if bounds.has_network else []
@@ -8783,7 +9103,7 @@ class LayoutMaker:
     ) -> None:
         self.programs = sandbox_programs()
         self.overlaid: dict[str, str] = {}  # the user's folders whose changes stay private, and where each is mounted
-        self._policy = policy
+        self.policy = policy
         self._root = policy.root
         self._folder = folder
         self._layers = layers
@@ -8803,7 +9123,7 @@ class LayoutMaker:
     async def wanted_overlays(self) -> list[Mount]:
         """The caches, and for an agent that must change nothing, the project's dependencies and build output."""
         folders = set(filter(os.path.isdir, self._caches.values()))
-        if self._policy.read_only and not self._policy.origin:
+        if self.policy.read_only and not self.policy.origin:
             folders.update((await self._findings()).outputs)
         overlays: list[Mount] = []
         for folder in sorted(folders) if LINUX else ():
@@ -8858,7 +9178,7 @@ class LayoutMaker:
         return found
 
     def _show_the_machine(self, layout: Layout, bounds: Bounds) -> None:
-        policy, is_wide = self._policy, bounds.reach > Reach.UNASKED
+        policy, is_wide = self.policy, bounds.reach > Reach.UNASKED
         if is_wide:
             layout.show("/")
             layout.hide("/run")
@@ -8881,10 +9201,12 @@ class LayoutMaker:
                 layout.show(path)
 
     def _show_the_workspace(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
-        policy = self._policy
+        policy = self.policy
         if home := copy_home(self._root):
             layout.show(home)
         layout.show(self._root)
+        if os.path.isdir(links := os.path.join(self._folder, "cli", LINKS)):
+            layout.show(links)
         for folder in git_folders(self._root):
             layout.show(folder)
         if (users := policy.origin or self._root) not in self._covers:  # a copy may borrow the user's objects
@@ -8931,7 +9253,7 @@ class LayoutMaker:
         return folders if prefix == "/usr" or prefix.endswith("bin") else [*folders, prefix]
 
     def _open_for_writing(self, layout: Layout, bounds: Bounds, held: Sequence[str]) -> None:
-        policy = self._policy
+        policy = self.policy
         places = editable_places(policy)
         if bounds.reach is Reach.GRANTED or (bounds.reach is Reach.APPROVED and not policy.read_only):
             places += [self._root, *git_folders(self._root)]
@@ -8961,7 +9283,7 @@ class LayoutMaker:
             os.close(os.open(path, os.O_CREAT, 0o666))
 
     def _may_open(self, path: str) -> bool:
-        policy = self._policy
+        policy = self.policy
         is_in_the_checkout = policy.origin and is_within(path, policy.origin)
         is_off_limits = is_too_wide(path) or path == SCRATCH or policy.is_protected(path) or is_in_the_checkout
         return not is_off_limits and not policy.is_public(path)
@@ -8977,18 +9299,18 @@ class LayoutMaker:
         for folder in made:
             with suppress(OSError):
                 os.mkdir(folder)
-        for folder in filter(os.path.isdir, (*made, *found.outputs, *self._policy.overlays)):
+        for folder in filter(os.path.isdir, (*made, *found.outputs, *self.policy.overlays)):
             if os.path.realpath(folder) != folder:
                 continue
             if folder in self.overlaid:
                 layout.views[folder] = View(Access.WRITE, self.overlaid[folder])
-            elif self._policy.origin or not self._policy.read_only:
+            elif self.policy.origin or not self.policy.read_only:
                 layout.show(folder, Access.WRITE)
             elif not list_folder(folder):
                 layout.views[folder] = View(Access.WRITE, make_folder(os.path.join(self._layers, digest(folder)[:16])))
 
     def _freeze_settings(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
-        policy = self._policy
+        policy = self.policy
         settings = [os.path.join(self._root, name) for name in PROJECT_SETTINGS]
         if LINUX and layout.view_at(self._root).access is Access.WRITE:
             for path in set(settings).intersection(self.absent_placeholders()):
@@ -9024,7 +9346,7 @@ class LayoutMaker:
             self._warn(f"{name} appeared, and could make git or an assistant run commands; it was moved to {kept}*")
 
     async def _hide_secrets(self, layout: Layout, bounds: Bounds, found: Findings) -> None:
-        policy = self._policy
+        policy = self.policy
         for path in (*policy.own_files, *policy.stores, *SYSTEM_SECRETS, *matching_files("/etc/ssh", ["*_key"])):
             if layout.view_at(path).access >= Access.READ and not is_within(self._root, path):
                 layout.hide(path)
@@ -9047,14 +9369,14 @@ class LayoutMaker:
                 layout.limit(path if policy.is_overlaid(path) else os.path.realpath(path), View(Access.HIDDEN, mask))
 
     def _behind(self, path: str) -> str:
-        for target, source in self._policy.overlays.items():
+        for target, source in self.policy.overlays.items():
             if is_within(path, target):
                 return source + path[len(target) :]
         return path
 
     async def _consider(self, path: str) -> None:
         """Once masked, a file stays so for the run."""
-        policy, file = self._policy, self._behind(path)
+        policy, file = self.policy, self._behind(path)
         if not os.path.isfile(file) or not is_secret(file):
             return
         changed = os.stat(file).st_mtime
@@ -9071,9 +9393,9 @@ class LayoutMaker:
     async def _git_tracks(self, path: str) -> bool:
         """In a copy the user's repository is asked, as the agent can change its own."""
         if path not in self._is_tracked:
-            is_in_a_copy = self._policy.origin and is_within(path, self._root)
+            is_in_a_copy = self.policy.origin and is_within(path, self._root)
             self._is_tracked[path] = await is_tracked(
-                self._policy.origin + path[len(self._root) :] if is_in_a_copy else path
+                self.policy.origin + path[len(self._root) :] if is_in_a_copy else path
             )
         return self._is_tracked[path]
 
@@ -9258,6 +9580,8 @@ class Conversation:
                 self._link.stop()
         await self.closed
         self._link.leave(self)
+        for name in self.driver.files():  # they may hold keys
+            remove_file(os.path.join(self.driver.options.scratch, name))
 
     def _handle(self, output: DriverOutput) -> None:
         if isinstance(output, Send):
@@ -9310,7 +9634,10 @@ class Clis:
     ) -> Conversation:
         name = options.route.provider
         if site and site.policy.ceiling != "yolo":
-            PROVIDERS[name].vet(site.policy)
+            refuse_secret_imports(site.policy, PROVIDERS[name].unseen)
+        if (account := PROVIDERS[name].account) and not (site and site.placement.is_remote):
+            root = (site and site.policy.origin) or options.root
+            options = options._replace(account=account(root, root + options.cwd[len(options.root) :], is_trusted))
         driver = PROVIDERS[name].driver(options)
         if not driver.shares_process or (site and not site.is_plain):
             link = self._start(driver, site, shared=False)
@@ -9328,8 +9655,13 @@ class Clis:
             raise Failure("not_installed", "not installed")
         for file, text in driver.files().items():
             write_file(os.path.join(options.scratch, file), text.encode(), mode=0o700)
+        for name, folder in driver.links().items():
+            link = os.path.join(options.scratch, name)
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            remove_file(link)
+            os.symlink(folder, link, target_is_directory=True)
         argv = [*command, *driver.arguments()]
-        extra = {"SUBAGENT_MCP_SUBAGENT": "1", **driver.environment()}
+        extra = {"SUBAGENT_MCP_SUBAGENT": "1", **options.account.variables, **driver.environment()}
         if site:
             program = site.program(argv, {**options.environment, **extra}, driver.name)
         else:
@@ -12215,6 +12547,13 @@ def granting(policy: Policy, task: Task, profiles: Sequence[Profile] = ()) -> Po
     )
 
 
+def widened(task: Task, granted: Granted) -> Task:
+    may_edit = any(parse_rule(text, "allow").covers_tool("Edit") for text in task.allow)
+    if granted.write_paths and may_edit and not (task.write_paths or task.isolation or task.read_only):
+        raise Error("write_paths would take away what its Edit rules grant; add another such rule to allow")
+    return granted.widen(task)
+
+
 async def judge_check(command: str, policy: Policy) -> Verdict:
     """A check is judged as if `allow` named it. It is the host's command, so the agent's own bounds do not apply."""
     unbounded = policy._replace(grants=(exact_rule(command),), read_only=False, write_paths=(), tool_lists=())
@@ -12244,6 +12583,55 @@ def check_task(task: Task) -> None:
             raise Error(f"output_schema is over the limit of {MAX_REPLY_BYTES} characters")
 
 
+def check_server_grants(task: Task) -> None:
+    for rule in (parse_rule(text, "allow") for text in task.allow):
+        prefixes = list(map(server_prefix, task.mcp_servers))
+        is_met = any(rule.tool.startswith(prefix) or rule.covers_tool(prefix) for prefix in prefixes)
+        if rule.tool.startswith("mcp__") and not is_met:
+            raise Error(f"allow has {rule.text}, but mcp_servers does not name that server")
+
+
+async def wanted_servers(provider: str, plan: Plan) -> Json:
+    """The entries, from that CLI's own config."""
+    if not plan.task.mcp_servers:
+        return {}
+    if not (find := PROVIDERS[provider].servers):
+        raise Error("cannot honour mcp_servers")
+    known = without(await find(plan.root, plan.task.cwd), NAME)
+    for name in plan.task.mcp_servers:
+        if name not in known:
+            raise Error(f"its config has no MCP server {clip(name, 80)!r}{suggestion(name, known)}")
+        if (path := known[name].repository_file) and not is_trusted(path):
+            raise Error(f"the MCP server {name!r} comes from {path}; to let it run, run `{NAME} trust` there")
+    return {name: known[name].entry for name in plan.task.mcp_servers}
+
+
+MAX_IMAGES = 20
+MAX_IMAGE_BYTES = 3_750_000  # the APIs take 5 MB of base64
+IMAGE_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
+
+
+def image_path(given: str, plan: Plan) -> str:
+    path = resolve(plan.task.cwd, os.path.expanduser(given)) if "\0" not in given else ""
+    if not os.path.isfile(path):
+        raise Error(f"images: {clip(given, 200)!r} is not a file")
+    verdict = judge(Action("Read", plan.task.cwd, paths=(path,)), plan.policy._replace(tool_lists=()))
+    if verdict.level >= Level.ESCALATE:
+        raise Error(f"images: {clip(given, 200)!r} is refused: {verdict.reason}")
+    return path
+
+
+def read_image(path: str) -> tuple[str, str]:
+    """Its media type, and its base64."""
+    from binascii import b2a_base64
+
+    data = read_bytes(path, 0, MAX_IMAGE_BYTES + 1)
+    kind = next((kind for kind, start in IMAGE_SIGNATURES.items() if re.match(start, data, re.S)), "")
+    if not kind or len(data) > MAX_IMAGE_BYTES:
+        raise Error(f"images: {path} is not a PNG, JPEG, GIF or WebP file of at most {MAX_IMAGE_BYTES} bytes")
+    return f"image/{kind}", b2a_base64(data, newline=False).decode()
+
+
 class Planner:
     """Plans the tasks of one call. What is read from disk is read once for all of them."""
 
@@ -12257,6 +12645,8 @@ class Planner:
         self._profile = lru_cache(maxsize=None)(load_profile)
         self._missing_programs = lru_cache(maxsize=None)(missing_programs)
         self._readable = lru_cache(maxsize=None)(readable_beside)
+        self._image = lru_cache(maxsize=MAX_IMAGES)(read_image)
+        self._server_faults: dict[tuple[str, ...], str] = {}
         clis.look_afresh()
 
     async def policy(self, cwd: str) -> Policy:
@@ -12275,7 +12665,13 @@ class Planner:
             task = task._replace(base_commit=await self._commit_named(task.base, policy.root))
         names = filter(None, (task.outer_profile, task.profile))
         profiles = [self._profile(name, policy.root, policy.cwd) for name in names]
+        if task.profile:
+            servers = list(dict.fromkeys((*task.mcp_servers, *profiles[-1].mcp_servers)))
+            task = task._replace(read_only=task.read_only or profiles[-1].read_only, mcp_servers=servers)
+        check_server_grants(task)
         placement = find_placement(task.placement, self.config)
+        if task.mcp_servers and placement.is_remote:
+            raise Error("mcp_servers run on this machine, so they cannot go with a remote placement")
         sandbox, why_unconfined = await self.confinement(task, policy, placement)
         policy = granting(policy, task, profiles)._replace(origin=task.origin, sandbox=sandbox)
         for command in task.checks:
@@ -12316,7 +12712,9 @@ class Planner:
 
     async def route(self, plan: Plan, branch: str, *, can_wait: bool = False) -> Plan:
         routes = wanted_routes(plan.task, branch, self.config, plan.profile.model)
-        passed_over: dict[str, str] = {}
+        for image in plan.task.images:
+            self._image(image_path(image, plan))
+        passed_over = await self._without_servers(plan)
         routes = self._usable(routes, plan, passed_over, can_wait)
         if routes and await self._ruleset.is_on():
             routes = self._usable(await self._ruled(routes, plan, passed_over), plan, passed_over, can_wait)
@@ -12330,6 +12728,20 @@ class Planner:
         if doubtful:
             routes = list(dict.fromkeys((*main, *doubtful, *routes)))
         return plan._replace(routes=routes, passed_over=passed_over)
+
+    async def _without_servers(self, plan: Plan) -> dict[str, str]:
+        """The providers that cannot give a task its MCP servers, and why."""
+        faults = {}
+        for provider in filter(self._clis.is_installed, PROVIDERS if plan.task.mcp_servers else ()):
+            key = (provider, plan.task.cwd, *plan.task.mcp_servers)
+            if key not in self._server_faults:
+                try:
+                    await wanted_servers(provider, plan)
+                    self._server_faults[key] = ""
+                except Error as error:
+                    self._server_faults[key] = str(error)
+            faults[provider] = self._server_faults[key]
+        return without_empty(faults)
 
     def _usable(self, routes: list[Route], plan: Plan, passed_over: dict[str, str], can_wait: bool) -> list[Route]:
         for provider in {route.provider: None for route in routes}:
@@ -12351,7 +12763,7 @@ class Planner:
 
     def _why_not(self, provider: str, plan: Plan) -> str:
         needs = {"can_delegate": plan.task.can_delegate, "max_cost_usd": plan.task.max_cost_usd or plan.is_costed}
-        needs["remote"] = plan.placement.is_remote
+        needs |= {"remote": plan.placement.is_remote, "images": bool(plan.task.images)}
         if lacking := [
             name for name, is_needed in needs.items() if is_needed and name not in PROVIDERS[provider].abilities
         ]:
@@ -12424,6 +12836,12 @@ async def delegated(task: Task, parent: Plan) -> Task:
     for given in task.write_paths:
         if (await gate.judge(Action("Edit", cwd, paths=(given,)))).level > Level.ALLOW:
             raise Error(f"you cannot grant write_paths {given!r}, which you may not edit unasked")
+    for given in task.images:
+        if (await gate.judge(Action("Read", cwd, paths=(given,)))).level > Level.ALLOW:
+            raise Error(f"you cannot attach {given!r}, which you may not read unasked")
+    profile = load_profile(task.profile, policy.root, cwd) if task.profile else Profile()
+    for server in {*task.mcp_servers, *profile.mcp_servers}.difference(parent.task.mcp_servers):
+        raise Error(f"you cannot grant the MCP server {server!r}, which you do not have")
     for command in task.checks:
         if (await gate.judge(Action("Bash", cwd, command))).level > Level.ALLOW:
             raise Error(f"you cannot set the check {command!r}, which you may not run unasked")
@@ -12491,30 +12909,32 @@ def review_routes(routes: Sequence[Route], author: str) -> list[Route]:
 # What a CLI is started with: the project's instructions, its tools, and what is closed to it.
 
 
-def project_instructions(policy: Policy, names: Sequence[str]) -> str:
+def project_instructions(policy: Policy, paths: Sequence[str]) -> str:
+    """What lies above the project is the user's own. What is in it could be a link to anything."""
     found, lenient = [], policy._replace(ceiling="auto", tool_lists=())
-    for folder in folders_down_to(policy.cwd, policy.root):
-        paths = (os.path.realpath(os.path.join(folder, name)) for name in names)
-        path = next((path for path in paths if os.path.isfile(path)), "")
-        if path and judge(Action("Read", folder, paths=(path,)), lenient).level is Level.ALLOW:
+    for path in paths:
+        worst = Level.ALLOW if is_within(path, policy.root) else Level.ASK
+        if judge(Action("Read", policy.cwd, paths=(path,)), lenient).level <= worst:
             found.append(f"# Project instructions, from {path}\n{to_text(read_bytes(path, 0, 65536))}\n")
     return "\n".join([*found, "# Your task"]) if found else ""
 
 
-def conversation_options(
+async def conversation_options(
     plan: Plan, journal: Journal, route: Route, tools: Sequence[Json], variables: Mapping[str, str], shell: str
 ) -> ConversationOptions:
     record, provider = journal.record, PROVIDERS[route.provider]
-    policy = plan.policy
-    folders = folders_down_to(policy.cwd, policy.root)
+    policy, is_here = plan.policy, not plan.placement.is_remote
+    above = folders_down_to(policy.origin or plan.root, os.sep)[:-1] if provider.outer_instructions and is_here else []
+    instructions = provider.instruction_files([*above, *folders_down_to(policy.cwd, policy.root)])
+    images = () if record.conversation_id else plan.task.images
     shell_folders = (*SYSTEM_FOLDERS, *program_folders(), os.path.dirname(os.environ.get("SHELL", "")))
-    environment = dict(variables)
+    environment = dict(variables) | UNATTENDED
     trace, _, flags = trace_of(record.launch.trace or os.environ.get("TRACEPARENT", ""))
     if trace:  # so that the CLI's own spans nest under the one that `show` gives for this run
         environment["TRACEPARENT"] = f"00-{trace}-{span_id(record.id, record.run.number)}-{flags}"
 
     def offers(tool: str) -> bool:
-        kind = parse_rule(tool, "").tool
+        kind = parse_rule(tool, "", foreign=True).tool
         return all(any(rule.covers_tool(kind) for rule in rules) for rules in policy.tool_lists)
 
     return ConversationOptions(
@@ -12525,7 +12945,7 @@ def conversation_options(
         scratch=journal.path("cli"),
         resume=record.conversation_id,
         system_prompt="\n\n".join(filter(None, (plan.profile.prompt, SANDBOX_NOTE if policy.sandbox else ""))),
-        instructions=project_instructions(policy, provider.instruction_files),
+        instructions=project_instructions(policy, instructions),
         schema=plan.task.output_schema,
         budget=plan.task.max_cost_usd,
         spent_before=record.conversation_cost,
@@ -12533,7 +12953,10 @@ def conversation_options(
         tools=tools,
         offers=offers,
         shell=shell,
-        has_skills=any(os.path.isdir(os.path.join(folder, provider.skills_folder)) for folder in folders),
+        skills=files_down_to(policy.cwd, policy.root, provider.skills_folders) if is_here else (),
+        outer_folders=list(map(os.path.dirname, first_in_each([provider.outer_instructions], above))),
+        servers=await wanted_servers(route.provider, plan),
+        images=[read_image(image_path(image, plan)) for image in images],
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
         environment=environment,
     )
@@ -13197,6 +13620,7 @@ class Dialogue:
         self, journal: Journal, on_ask: Asker, on_acted: Callable[[Acted], object], on_spent: Callable[[Spent], object]
     ) -> None:
         self.conversation: Conversation | None = None
+        self.past: list[tuple[str, str]] = []  # the provider and the id of each that it has left
         self._journal = journal
         self._record = journal.record
         self._on_ask = on_ask
@@ -13235,6 +13659,7 @@ class Dialogue:
             reply.cancel(Failure("stopped", "the run has ended"))
         if talk := self.conversation:
             self._note_if_heard(talk)
+            self.past.append((talk.driver.name, talk.driver.conversation_id))
             self.conversation, self._handed = None, 0
             self._closing = Fiber(talk.close())
         return self._closing
@@ -13272,6 +13697,8 @@ class Dialogue:
             self._on_spent(output)
         elif isinstance(output, (Asked, Called)):
             self._replies[output.ask_id] = Fiber(self._reply(talk, output))
+        elif isinstance(output, Warned):
+            journal.add(output)
         elif isinstance(output, Acted):
             self._on_acted(output)
         elif isinstance(output, Withdrawn):
@@ -13336,6 +13763,7 @@ def handover(dependency: Record) -> str:
 ENDINGS = {"stopped": Status.STOPPED, "skipped": Status.SKIPPED}  # any other kind of failure is an error
 NOT_ACCEPTED = "Your work is not accepted yet. Fix this, and answer again."
 CARRY_ON = "You were interrupted. Check where your work stands, and carry on unless you are told otherwise below."
+SHELF = "transcripts"
 MAX_BLIND_WAITS = 12
 Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
 
@@ -13423,6 +13851,17 @@ class Run:
             self._fiber.cancel(failure)
             if self.record.status is Status.QUEUED:
                 self.owner.admission.leave(self.record.id)
+
+    async def widen(self, granted: Granted) -> None:
+        if granted.write_paths and self.plan.task.read_only:
+            raise Error(f"{self.record.label} is read_only; it can be given write_paths once this run has ended")
+        wider = in_its_copy(await self.owner.planner().plan(widened(self.record.task, granted)), self.record.id)
+        changes: Json = {"grants": wider.policy.grants, "write_paths": wider.policy.write_paths}
+        if not self.is_closing:
+            self.journal.add(granted)
+            self.plan = self.plan._replace(task=wider.task, policy=self.plan.policy._replace(**changes))
+            self.sandbox.policy = self.sandbox.policy._replace(**changes)
+            self.broker.gate = Gate(self.broker.gate.policy._replace(**changes))
 
     async def _perform(self) -> None:
         failure = None
@@ -13683,7 +14122,8 @@ class Run:
         if self._has_our_shell and driver.finds_its_shell:
             self.sandbox.shell.install()
         shell = self.sandbox.shell.path if self._has_our_shell else ""
-        options = conversation_options(self.plan, self.journal, route, tools, site.variables, shell)
+        move_transcripts(route.provider, self.record.conversation_id, self.journal.path(SHELF), back=True)
+        options = await conversation_options(self.plan, self.journal, route, tools, site.variables, shell)
         talk = self.dialogue.conversation = clis.converse(options, site, self.dialogue.on_output, self.journal.warn)
         models = await talk.models(DAY_S if placement.kind == "command" else HANDSHAKE_TIMEOUT_S)  # a cluster may queue
         if models and not placement.name:
@@ -13845,6 +14285,9 @@ class Run:
     async def _release(self) -> None:
         with self._regardless("its CLI was not stopped"):
             await self.dialogue.hang_up()
+        with self._regardless("its conversation was left among the user's own"):
+            for provider, conversation_id in self.dialogue.past if not self.plan.placement.is_remote else ():
+                move_transcripts(provider, conversation_id, self.journal.path(SHELF))
         with self._regardless("its sandbox was not removed"):
             await self.sandbox.close()
         self.surroundings.close()
@@ -14227,6 +14670,11 @@ async def obey(owner: Owner, command: str, given: Json) -> Json:
         await (run.ended if run else sleep(0))
         return {"has_ended": True}
     elif command == "send":
+        if any(granted := from_json(Granted, given)):
+            await run.widen(granted)
+        if run.is_closing:
+            await run.ended
+            return {"has_ended": True}
         run.dialogue.send(given["message"], interrupt=given["interrupt"])
     elif command == "respond":
         run.broker.respond(from_json(Response, given))
@@ -14523,20 +14971,25 @@ async def begin_runs(owner: Owner, starts: Sequence[Start], parent: Run | None, 
     return runs
 
 
-async def next_plan(owner: Owner, record: Record, planner: Planner) -> Plan:
+async def next_plan(owner: Owner, record: Record, planner: Planner, granted: Granted = NOTHING_MORE) -> Plan:
     """For a new run of an ended agent, under today's config."""
     batch = owner.record(record.launch.batch)
-    plan = (await planner.plan(record.task))._replace(is_costed=bool(batch and batch.task.max_cost_usd))
+    plan = await planner.plan(widened(record.task, granted))
+    plan = plan._replace(is_costed=bool(batch and batch.task.max_cost_usd))
     if record.conversation_id:
         return plan._replace(routes=[record.run.route])
     return await planner.route(plan, "cost", can_wait=True)
 
 
-async def continue_agent(owner: Owner, agent_id: str, message: str, parent: Run | None) -> None:
+async def continue_agent(
+    owner: Owner, agent_id: str, message: str, parent: Run | None, granted: Granted = NOTHING_MORE
+) -> None:
     refuse_under_an_agent()
     async with owner.holding(agent_id) as journal:
-        plan = await next_plan(owner, journal.record, owner.planner())
-        await begin_runs(owner, [Start(journal, plan, message=message)], parent, may_queue=True)
+        plan = await next_plan(owner, journal.record, owner.planner(), granted)
+        await begin_runs(
+            owner, [Start(journal, plan, [granted] if any(granted) else [], message)], parent, may_queue=True
+        )
 
 
 class Launch:
@@ -14636,7 +15089,7 @@ class Launch:
         record = self._owner.record(keyed_agent(plan.root, plan.task.key)) if plan.task.key else None
         if not record:
             return None
-        earlier = record.task._replace(
+        earlier = from_json(Task, record.launch.task)._replace(
             queue=plan.task.queue, detach=plan.task.detach, base_commit=plan.task.base_commit
         )
         if to_json(earlier) != to_json(plan.task):
@@ -15180,7 +15633,7 @@ async def serve_detached(owner: Owner) -> None:
         if "resume" in request:
             reply = {"result": await resume(owner, owner.find(request["resume"], ""), None, request["terms"])}
         elif "continue" in request:
-            await continue_agent(owner, request["continue"], request["message"], None)
+            await continue_agent(owner, request["continue"], request["message"], None, from_json(Granted, request))
             reply = {"result": None}
         else:
             tasks = [from_json(Task, task) for task in request["tasks"]]
@@ -15981,6 +16434,8 @@ LAUNCH_ARGUMENTS = {
     "max_diff_lines": about(COUNT, "Limit on its diff"),
     "forbidden_paths": about(NAMES, "Paths that diff must not touch"),
     "output_schema": about({"type": "object"}, "JSON Schema for the answer"),
+    "mcp_servers": about(NAMES, "From the user's config; allow mcp__NAME grants one"),
+    "images": about({**STRINGS, "maxItems": MAX_IMAGES}, "Files to attach"),
     "provider": one_of(*PROVIDERS),
     "model": about({**TEXT, "maxLength": 200}, "Like effort, needs provider and model-selection-mode"),
     "effort": one_of(*EFFORTS),
@@ -15995,6 +16450,7 @@ LAUNCH_ARGUMENTS = {
     "max_cost_usd": AMOUNT,
     "max_tokens": COUNT,
 }
+MORE_GRANTS = {"write_paths": about(NAMES, "To add to its grants, as is allow"), "allow": NAMES}
 DETACH = about(BOOLEAN, "Outlive this session")
 TASK_SCHEMA = closed_object({**LAUNCH_ARGUMENTS, "depends_on": {**STRINGS, "maxItems": MAX_BATCH}}, "prompt")
 BRANCH = {**TEXT, "maxLength": 200}
@@ -16031,7 +16487,13 @@ async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json
     return reply | await Waiter(call, ids, for_all=True).wait(seconds, budget=budget)
 
 
-@tool("launch_agent", "Start an agent on a task.", {**LAUNCH_ARGUMENTS, "detach": DETACH, "wait_s": WAIT_S}, "prompt")
+@tool(
+    "launch_agent",
+    "Start an agent on a task. For a change give write_paths, checks and wait_s. For a second opinion give read_only, "
+    "wait_s and another provider. Without wait_s it returns at once and the agent works on; call wait for the result.",
+    {**LAUNCH_ARGUMENTS, "detach": DETACH, "wait_s": WAIT_S},
+    "prompt",
+)
 async def launch_agent(call: Call, arguments: Json) -> Json:
     [record], reused, _ = await start(call, Order([from_json(Task, arguments)], detach=arguments.get("detach", False)))
     run = call.owner.runs.get(record.id)
@@ -16047,14 +16509,15 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
 
 @tool(
     "launch_agents",
-    "Start a batch; tasks queue for slots. A task gets its dependencies' answers and edits.",
+    "Start a batch; a task gets its dependencies' answers and edits. For a feature in parts give branch, checks in "
+    "defaults and wait_s: each task works in its own copy and lands as a commit, with no merge_agent.",
     {
         "tasks": about(
             {"type": "array", "items": {"type": "object"}, "minItems": 1, "maxItems": MAX_BATCH},
             "launch_agent arguments, plus depends_on: tasks or earlier agents; 'name?' may fail",
         ),
         "defaults": about({"type": "object"}, "Arguments for every task"),
-        "branch": about(BRANCH, "Land each task on it as a commit, once the checks pass there"),
+        "branch": about(BRANCH, "Made if need be; moves only to commits that pass"),
         "name": LAUNCH_ARGUMENTS["name"],
         "resume": about(TEXT, "Instead of tasks: a batch or agent that was cut short"),
         "fail_fast": about(BOOLEAN, "After a failure start no more"),
@@ -16203,13 +16666,21 @@ async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
 @tool(
     "send_message",
     "Message an agent; one that has ended resumes with its memory.",
-    {"agent_id": TEXT, "message": TEXT, "interrupt": about(BOOLEAN, "Stop its current step first"), "wait_s": WAIT_S},
+    {
+        "agent_id": TEXT,
+        "message": TEXT,
+        "interrupt": about(BOOLEAN, "Stop its current step first"),
+        **MORE_GRANTS,
+        "wait_s": WAIT_S,
+    },
     "agent_id",
     "message",
 )
 async def send_message(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
-    message = {"message": arguments["message"], "interrupt": arguments.get("interrupt", False)}
+    message = {"interrupt": False} | without(arguments, "agent_id", "wait_s")
+    if call.parent and any(granted := from_json(Granted, arguments)):
+        await delegated(granted.widen(Task("", record.task.cwd)), call.parent.plan)
     if record.is_batch:
         members = [each for each in call.owner.records(record.launch.members) if each.is_live]
         if not members:
@@ -16228,9 +16699,9 @@ async def _send_or_continue(call: Call, agent_id: str, message: Json) -> None:
             return
         try:
             if record.task.detach:
-                await ask_detached_owner({"continue": agent_id, "message": message["message"]})
+                await ask_detached_owner(message | {"continue": agent_id})
             else:
-                await continue_agent(call.owner, agent_id, message["message"], call.parent)
+                await continue_agent(call.owner, agent_id, message["message"], call.parent, from_json(Granted, message))
             call.open_errand(call.find(agent_id))
             return
         except Busy:
@@ -16530,6 +17001,84 @@ def object_in(holder: Json, key: str) -> Json:
     return value or {}
 
 
+class Prompt(NamedTuple):
+    """A slash command in the host: one call, with blanks for its model to fill in."""
+
+    description: str
+    tool: str
+    call: Json
+    afterwards: str
+
+    def text(self, request: str) -> str:
+        wish = f"The user asks for this: {request}" if request else "Take what it needs from this conversation, or ask."
+        call = compact(self.call | {"wait_s": DAY_S})
+        steps = f"Fill in each <blank>, and call {self.tool} with:\n{call}\n{self.afterwards}"
+        return f"{self.description}. {wish}\n\n{steps}"
+
+
+SCREEN_FINDING = dict.fromkeys(("route", "viewport", "problem", "screenshot"), STRING)
+PROMPTS = {
+    "review": Prompt(
+        "Get a second opinion on the current diff",
+        "launch_agent",
+        {
+            "prompt": "Review `git diff HEAD` and untracked files, or else this branch's commits. The aim: <aim>",
+            "provider": "<a vendor that is not yours>",
+            "task_category": "quality_review",
+            "read_only": True,
+            "output_schema": REVIEW_SCHEMA,
+        },
+        "Check each finding against the code, and report those that hold.",
+    ),
+    "rivals": Prompt(
+        "Have several agents try one task, and keep the best",
+        "launch_agents",
+        {
+            "tasks": [{"task_category": category} for category in ("coding", "debugging", "fallback_default")],
+            "defaults": {"prompt": "<the whole task>", "checks": ["<the test command>"]},
+            "pick": "smallest_diff",
+        },
+        "Read the winner's diff with poll_agent, and if it is sound, call merge_agent on it.",
+    ),
+    "split": Prompt(
+        "Split a feature over several agents, and land it on a branch",
+        "launch_agents",
+        {
+            "tasks": [
+                {"name": "<first>", "prompt": "<one part, in full>"},
+                {"name": "<second>", "prompt": "<another>", "depends_on": ["<first>"]},
+            ],
+            "defaults": {"task_category": "coding", "checks": ["<the test command>"]},
+            "branch": "<branch>",
+        },
+        "Use as many tasks as there are parts, and depends_on only where needed. Report what landed and what did not.",
+    ),
+    "audit": Prompt(
+        "Audit a web UI in a real browser",
+        "launch_agent",
+        {
+            "prompt": "At <base URL>, open each of <routes> at each of <viewports>. Take a screenshot of each with no "
+            "file name, so that you see it. Report what is broken, cut off or unreadable, with that screenshot's path.",
+            "mcp_servers": ["<the user's browser server>"],
+            "allow": ["mcp__<the user's browser server>"],
+            "read_only": True,
+            "output_schema": closed_object(
+                {"findings": {"type": "array", "items": closed_object(SCREEN_FINDING, *SCREEN_FINDING)}}, "findings"
+            ),
+        },
+        "The site must be running. Report the findings, each with its image file.",
+    ),
+}
+
+
+def prompt_result(parameters: Json) -> Json:
+    name = str(parameters.get("name"))
+    if name not in PROMPTS:
+        raise RpcError(INVALID_PARAMS, f"unknown prompt {clip(name, 80)!r}{suggestion(name, PROMPTS)}")
+    text = PROMPTS[name].text(str(object_in(parameters, "arguments").get("request") or ""))
+    return {"messages": [{"role": "user", "content": text_part(text)}]}
+
+
 class McpTasks:
     """Waits that the host polls for in the background. A later server can take one up from its file."""
 
@@ -16669,7 +17218,7 @@ class McpServer:
         meta = object_in(parameters, "_meta")
         revision = meta.get(META + "protocolVersion")
         identity = {"name": NAME, "version": __version__}
-        greeting = {"capabilities": {"tools": {}}, "instructions": INSTRUCTIONS}
+        greeting = {"capabilities": {"tools": {}, "prompts": {}}, "instructions": INSTRUCTIONS}
         cacheable = {"ttlMs": 0, "cacheScope": "private"} if revision else {}
         if revision:
             self._check_stateless(revision, meta, method)
@@ -16681,7 +17230,7 @@ class McpServer:
             self._capabilities = object_in(parameters, "capabilities")
             return {"protocolVersion": self._revision, "serverInfo": identity, **greeting}
         if method == "server/discover" and revision:
-            greeting["capabilities"] = {"tools": {}, "extensions": {META + "tasks": {}}}
+            greeting["capabilities"] = {"tools": {}, "prompts": {}, "extensions": {META + "tasks": {}}}
             result = {"supportedVersions": [STATELESS_REVISION], **greeting, **cacheable}
         elif method == "tasks/get" and revision:
             result = await self._tasks.get(str(parameters.get("taskId")))
@@ -16691,6 +17240,12 @@ class McpServer:
             result = {"tools": list(map(self._listing, TOOLS.values())), **cacheable}
         elif method == "tools/call":
             result = await self._call_tool(key, parameters, meta)
+        elif method == "prompts/list":
+            common = {"arguments": [{"name": "request", "description": "What you want", "required": False}]}
+            listed = [{"name": name, "description": each.description, **common} for name, each in PROMPTS.items()]
+            result = {"prompts": listed, **cacheable}
+        elif method == "prompts/get":
+            result = prompt_result(parameters)
         elif method == "ping":
             result = {}
         else:
@@ -16870,8 +17425,7 @@ def family_of(owner: Owner, record: Record) -> Iterator[Record]:
 
 
 def total_usage(runs: Iterable[RunRecord]) -> Spent:
-    inputs, outputs, cost = map(sum, zip(Spent(), *(run.usage for run in runs)))
-    return Spent(inputs, outputs, round(cost, 6))
+    return sum_spent(*(run.usage for run in runs))
 
 
 def story(owner: Owner, record: Record) -> Json:
@@ -17419,13 +17973,14 @@ async def wait_command(call: Call, options: argparse.Namespace) -> int:
     AGENT,
     ("message", {"metavar": "MESSAGE", "help": "- reads it from stdin"}),
     switch("--interrupt", "stop a live agent's current step first"),
+    *flags_for(MORE_GRANTS),
     AS_JSON,
 )
 async def send_command(call: Call, options: argparse.Namespace) -> int:
     """message an agent; one that has ended runs again here, with its memory"""
     console = Console(call)
     message = {"agent_id": options.id, "message": text_or_stdin(options.message), "interrupt": options.interrupt}
-    reply = await call_tool(call, "send_message", message)
+    reply = await call_tool(call, "send_message", message | {name: getattr(options, name) for name in MORE_GRANTS})
     if not call.owner.launched:  # it is live, so its own server hears the answer
         return report(options, reply, [f"{reply['agent_id']}: sent"])
     return _report_ends(call, await _see_through(call, console, [reply["agent_id"]]), options)
@@ -17592,10 +18147,12 @@ async def open_command(call: Call, options: argparse.Namespace) -> int:
             site.program([*cli, *line.format(id=record.conversation_id).split()], {})
             for line in PROVIDERS[provider].resume
         )
+        move_transcripts(provider, record.conversation_id, journal.path(SHELF), back=True)
         for program in before:
             await run_program(program)
         journal.log("opened", "a person takes up its conversation")
         status = run_in_terminal(last.argv, last.cwd, last.env, last.namespace)
+        move_transcripts(provider, record.conversation_id, journal.path(SHELF))
         if record.task.isolation:
             await Copy(journal).refresh()
             await Copy(journal).remove_unless_needed()
@@ -17808,15 +18365,18 @@ async def ruleset_command(call: Call, options: argparse.Namespace) -> int:
 
 @command(switch("--revoke", "withdraw the trust"), AS_JSON)
 async def trust_command(call: Call, options: argparse.Namespace) -> int:
-    """apply this repository's allow rules, until their file changes"""
-    paths = repository_settings(call.project, call.folder)
-    if not paths:
-        raise Error(f"there is no {REPOSITORY_SETTINGS} in {call.project} to trust")
+    """apply this repository's allow rules, account and MCP servers, until their file changes"""
+    settings = repository_settings(call.project, call.folder)
+    server_files = files_down_to(call.folder, call.project, SERVER_FILES)
+    if not (settings or server_files):
+        raise Error(f"there is no {REPOSITORY_SETTINGS} or {SERVER_FILES[0]} in {call.project} to trust")
     if runs_under_an_agent():
         raise Error("an agent cannot trust a repository")
-    rules = list(map(repository_rules, paths))
-    await set_trust(paths, trusted=not options.revoke)
-    granted = {path: [*(rule.text for rule in found.allow), *found.folders] for path, found in zip(paths, rules)}
+    granted = {path: ["its MCP servers"] for path in server_files}
+    for path in settings:
+        rules = repository_rules(path)
+        granted[path] = [*(rule.text for rule in rules.allow), *rules.folders, *login_settings(path)[1]]
+    await set_trust(list(granted), trusted=not options.revoke)
     word = "revoked" if options.revoke else "trusted"
     lines = (f"{word}: {path}: {', '.join(texts) or 'no allow rules'}" for path, texts in granted.items())
     return report(options, {word: granted}, lines)
@@ -18046,13 +18606,9 @@ async def answer_hook(payload: Json, owner: Owner | None = None) -> str:
 
 # ---- Serving each host -----------------------------------------------------------------------------------------------
 
-RARE_TOOLS = ("list_agents", "rate_agent", "notes", "model-selection-mode")
+RARE_TOOLS = ("list_agents", "rate_agent", "notes", "orchestration-mode", "model-selection-mode")
 # Just under the time after which each host gives up on a call, unless `setup` has told it otherwise.
 WAIT_LIMITS_S = {"claude-code": DAY_S, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
-
-
-def claude_state_file() -> str:
-    return os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or home_folder(), ".claude.json")
 
 
 @lru_cache(maxsize=1)
@@ -18068,8 +18624,8 @@ class HostServer(McpServer):
 
     async def _result(self, key: str, method: str, parameters: Json) -> Json | None:
         result = await super()._result(key, method, parameters)
-        if result and method in ("initialize", "server/discover", "tools/list") and is_spare_plugin():
-            return without(result, "instructions") | ({"tools": []} if "tools" in result else {})
+        if result and method in ("initialize", "server/discover", "tools/list", "prompts/list") and is_spare_plugin():
+            return without(result, "instructions") | {key: [] for key in ("tools", "prompts") if key in result}
         return result
 
     def _listing(self, offered: Tool) -> Json:
@@ -18117,10 +18673,18 @@ HOST_TIMEOUT_S = 86_460
 OLD_HOOKS = r"orchestration-(claude|claude-pretool|codex)\.js"
 # Codex and Gemini CLI keep such variables from a server unless its entry names them.
 PASSED_VARIABLES = word_list("""
-    ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN ANTHROPIC_BASE_URL CLAUDE_CODE_OAUTH_TOKEN CLAUDE_CONFIG_DIR
-    CLAUDE_CODE_USE_BEDROCK CLAUDE_CODE_USE_VERTEX CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC AWS_PROFILE AWS_REGION
-    OPENAI_API_KEY CODEX_API_KEY CODEX_HOME GEMINI_API_KEY GOOGLE_API_KEY GOOGLE_GEMINI_BASE_URL
-    GOOGLE_CLOUD_PROJECT HTTP_PROXY HTTPS_PROXY NO_PROXY NODE_EXTRA_CA_CERTS SSL_CERT_FILE SSH_AUTH_SOCK
+    ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN ANTHROPIC_BASE_URL ANTHROPIC_CUSTOM_HEADERS ANTHROPIC_MODEL
+    ANTHROPIC_DEFAULT_HAIKU_MODEL ANTHROPIC_DEFAULT_SONNET_MODEL ANTHROPIC_DEFAULT_OPUS_MODEL
+    CLAUDE_CODE_OAUTH_TOKEN CLAUDE_CONFIG_DIR CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC
+    CLAUDE_CODE_USE_BEDROCK CLAUDE_CODE_SKIP_BEDROCK_AUTH ANTHROPIC_BEDROCK_BASE_URL AWS_PROFILE AWS_REGION
+    AWS_DEFAULT_REGION AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_BEARER_TOKEN_BEDROCK
+    CLAUDE_CODE_USE_VERTEX CLAUDE_CODE_SKIP_VERTEX_AUTH ANTHROPIC_VERTEX_BASE_URL ANTHROPIC_VERTEX_PROJECT_ID
+    CLOUD_ML_REGION GOOGLE_APPLICATION_CREDENTIALS GOOGLE_CLOUD_PROJECT GOOGLE_CLOUD_LOCATION
+    CLAUDE_CODE_USE_FOUNDRY ANTHROPIC_FOUNDRY_API_KEY ANTHROPIC_FOUNDRY_BASE_URL ANTHROPIC_FOUNDRY_RESOURCE
+    OPENAI_API_KEY CODEX_API_KEY CODEX_HOME GEMINI_API_KEY GEMINI_CLI_HOME GOOGLE_API_KEY GOOGLE_GEMINI_BASE_URL
+    GOOGLE_GENAI_USE_VERTEXAI HTTP_PROXY HTTPS_PROXY NO_PROXY ALL_PROXY http_proxy https_proxy no_proxy all_proxy
+    NODE_EXTRA_CA_CERTS SSL_CERT_FILE REQUESTS_CA_BUNDLE SSH_AUTH_SOCK
+    VIRTUAL_ENV CONDA_PREFIX JAVA_HOME GOPATH GOROOT CARGO_HOME RUSTUP_HOME NVM_DIR PYENV_ROOT
     XDG_CONFIG_HOME XDG_DATA_HOME TRACEPARENT SUBAGENT_MCP_SUBAGENT SUBAGENT_RULESET_PYTHON SUBAGENT_UPDATE_CHECK
 """)
 
@@ -18136,6 +18700,14 @@ class Edit(NamedTuple):
 
         old, new = self.old.splitlines(), (self.new or "").splitlines()
         return "\n".join(difflib.unified_diff(old, new, self.path, self.path, n=0, lineterm=""))
+
+    def insist_on_access(self) -> None:
+        """A file that a dotfile manager has made read-only is that manager's to change."""
+        path = os.path.realpath(self.path)
+        if os.path.exists(path):
+            may_write = os.stat(path).st_mode & stat.S_IWUSR and os.access(os.path.dirname(path), os.W_OK)
+            if not may_write:
+                raise Error(f"{self.path} is read-only; it needs this change:\n{self.diff()}")
 
     def apply(self, purpose: str) -> None:
         path = os.path.realpath(self.path)  # it may be a link into the user's dotfiles
@@ -18355,7 +18927,7 @@ class Wiring:
     async def _gemini(self) -> list[Edit]:
         import shlex
 
-        settings = self._file(home_folder(), ".gemini", "settings.json")
+        settings = self._file(gemini_home(), "settings.json")
         passed = {name: f"${name}" for name in self._keys if name in os.environ and re.search("KEY|TOKEN|AUTH", name)}
         entry = {**self._entry(self._environment | passed), "timeout": HOST_TIMEOUT_S * 1000}
         self._register(settings, "mcpServers", entry | ({"trust": True} if self._approve_tools else {}))
@@ -18593,7 +19165,8 @@ async def _diagnose_hosts() -> list[Finding]:
             findings.append(Finding("FAIL", f"{name} as host", detail))
         else:
             findings.append(Finding("ok", f"{name} as host", "registered"))
-            findings += [Finding("FAIL", subject, detail) for subject, detail in wiring.obstacles.items()]
+            for subject, detail in wiring.obstacles.items():  # the tools work without the hooks
+                findings.append(Finding("note" if subject == "codex hooks" else "FAIL", subject, detail))
     return findings
 
 
@@ -18614,6 +19187,8 @@ async def _wire(wiring: Wiring, options: argparse.Namespace, purpose: str) -> in
     for name, wire in hosts.items():
         try:
             needed = [edit for edit in await wire() if edit.old != edit.new]
+            for edit in needed:
+                edit.insist_on_access()
         except Error as error:
             failed = 1
             show(f"{name}: left as it is: {error}", to_stderr=True)
@@ -18669,7 +19244,7 @@ def _instruction_files(call: Call, options: argparse.Namespace) -> list[str]:
     if getattr(options, "global"):
         if options.root or options.files or options.copilot or options.cursor:
             raise Error("--global does not go with --root, --files, --copilot or --cursor")
-        folders = (claude_home(), codex_home(), os.path.join(home_folder(), ".gemini"))
+        folders = (claude_home(), codex_home(), gemini_home())
         return list(map(os.path.join, folders, ("CLAUDE.md", "AGENTS.md", "GEMINI.md")))
     root = working_folder(options.root, call.folder) if options.root else call.project
     if not options.root and is_too_wide(root):

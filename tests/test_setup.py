@@ -215,3 +215,29 @@ def test_doctor_finds_each_fault_and_says_how_to_mend_it(world, install):
 def test_a_cli_too_old_to_be_gated_is_found_and_never_run(world, standin):
     assert "too old to be gated; upgrade" in failures(world, STANDIN_OLD="1")["claude"]
     assert world.serve(env={"STANDIN_OLD": "1"}).run("x")["error"]["kind"] == "too_old"
+
+
+def test_a_read_only_linked_file_is_named_and_the_other_hosts_are_done(world, install):
+    install("claude", "gemini")
+    managed = world.write("../dotfiles/settings.json", {})
+    managed.chmod(0o444)
+    (world.home / ".claude").mkdir()
+    (world.home / ".claude/settings.json").symlink_to(managed)
+    done = world.cli("setup", GEMINI_CLI_HOME=str(world.root / "elsewhere"))
+    assert done.returncode == 1
+    assert "settings.json is read-only" in done.stderr
+    assert not configs(world).keys() - {world.home / ".claude/settings.json"}
+    assert "subagent-mcp" in world.read("../elsewhere/.gemini/settings.json")
+
+
+def test_doctor_passes_after_a_default_setup_and_names_the_step_that_is_left(world, both):
+    world.cli("setup")
+    done = world.cli("doctor")
+    assert done.returncode == 0
+    assert "--trust-hooks" in done.stdout
+
+
+def test_a_desktop_apps_thin_path_comes_after_the_one_that_setup_saw(world, standin):
+    world.write("../bin/uname", "#!/bin/sh\necho my own\n").chmod(0o755)
+    world.cli("setup")
+    assert world.cli("run", "--checks", "uname | grep 'my own'", "Go.", PATH="/usr/bin:/bin").returncode == 0

@@ -218,7 +218,9 @@ class Chat:
             function = {"name": name, "arguments": json.dumps(given)}
             made = {"index": index, "id": new_id("call"), "type": "function", "function": function}
             delta.setdefault("tool_calls", []).append(made)
-        reason = {"length": "length", "refusal": "content_filter"}.get(step.get("stop"), "tool_calls" if calls else "stop")
+        reason = {"length": "length", "refusal": "content_filter"}.get(
+            step.get("stop"), "tool_calls" if calls else "stop"
+        )
         usage = {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": CACHED}, "completion_tokens": 10}
         yield {
             "id": new_id("chat"),
@@ -274,7 +276,9 @@ class Handler(BaseHTTPRequestHandler):
         pauses, step = due_steps(history, api.provider)
         login = [self.headers.get(name) for name in ("Authorization", "x-api-key", "x-goog-api-key")]
         if tools:
-            self.server.requests.append({"provider": api.provider, "path": self.path, "text": text, "tools": tools, "login": login})
+            self.server.requests.append(
+                {"provider": api.provider, "path": self.path, "text": text, "tools": tools, "login": login}
+            )
         for pause in pauses:
             self.server.pause(pause)
         step = (tools and self.server.fault(api.provider, body.get("model", ""))) or step

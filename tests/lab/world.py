@@ -59,6 +59,11 @@ def system_programs():
     return folder
 
 
+def server_as_toml(name, entry):
+    fields = {key: entry[key] for key in ("command", "args")} | {f"env.{k}": v for k, v in entry.get("env", {}).items()}
+    return f"\n[mcp_servers.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items())
+
+
 class World:
     def __init__(self, *providers):
         self.root = Path(tempfile.mkdtemp(prefix="lab-", dir="/var/tmp")).resolve()  # Codex refuses a HOME in /tmp
@@ -100,12 +105,12 @@ class World:
         for provider in providers:
             self.install(provider)
 
-    def install(self, provider):
+    def install(self, provider, clis=CLIS):
         if provider == "standin":
             start = f"#!{sys.executable} -SE\nimport sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\n"
             self.write(self.bin / "claude", start + "import standin\nstandin.main()\n").chmod(0o755)
             return
-        (self.bin / provider).symlink_to((CLIS / provider).resolve(strict=True))
+        (self.bin / provider).symlink_to((clis / provider).resolve(strict=True))
         if provider == "codex":
             self.write(self.home / ".codex/config.toml", CODEX_CONFIG.format(url=self.model.url))
         elif provider == "opencode":
@@ -133,6 +138,16 @@ class World:
 
     def configure(self, **config):
         self.write(self.config_home / "global-subagent-mcp-config.jsonc", config)
+
+    def add_server(self, provider, name, entry, more=""):
+        """Put an MCP server in the user's config of a CLI."""
+        if provider == "claude":
+            path = self.home / ".claude.json"
+            state = json.loads(path.read_text()) if path.exists() else {}
+            self.write(path, state | {"mcpServers": state.get("mcpServers", {}) | {name: entry}})
+        else:
+            path = self.home / ".codex/config.toml"
+            self.write(path, path.read_text() + server_as_toml(name, entry) + more)
 
     def permit(self, **permissions):
         self.write(self.config_home / "settings.json", {"permissions": permissions})

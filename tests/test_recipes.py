@@ -1,0 +1,152 @@
+"""Each call in docs/recipes.md, and each MCP prompt, with a script added to its words."""
+
+import json
+import re
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from conftest import need
+from lab.client import eventually, only_end
+from lab.model import script
+from lab.world import REPOSITORY, TOOLS
+
+TEST = "import unittest\nfrom src.cart import total\n\nclass T(unittest.TestCase):\n    def test(self):\n"
+TEST += "        self.assertEqual(total([1, 2]), 3)\n"
+CART = "def total(prices):\n    return sum(prices)\n"
+
+
+def recipe(title):
+    text = (REPOSITORY / "docs/recipes.md").read_text()
+    tool, call = re.search(rf"(?s)## {title}\n.*?```jsonc\n// (\w+)\n(.*?)```", text).groups()
+    return tool, json.loads(re.sub(r"(?m)^ *//.*", "", call))
+
+
+def prompted(host, name, blanks):
+    """The call that a slash command asks for, as a model would fill it in."""
+    reply = host.request("prompts/get", {"name": name, "arguments": {"request": "my wish"}})
+    text = reply["result"]["messages"][0]["content"]["text"]
+    assert "my wish" in text
+    tool, call = re.search(r"call (\w+) with:\n(.*)", text).groups()
+    return tool, json.loads(re.sub(r"<([^<>]+)>", lambda blank: blanks.get(blank[1], blank[1]), call))
+
+
+def acting(task, *steps):
+    return task | {"prompt": task.get("prompt", "") + "\n" + script(*steps)}
+
+
+@pytest.fixture
+def shop(world):
+    world.commit({"src/cart.py": CART, "test_cart.py": TEST, ".gitignore": "__pycache__/\n"})
+    world.write("draft.txt", "uncommitted\n")
+
+
+def test_fix_a_bug(world, shop, both, host):
+    world.commit({"src/cart.py": CART.replace("(prices)\n", "(prices[1:])\n")})
+    tool, call = recipe("Fix a bug")
+    steps = [{"sh": "python3 -m unittest"}, {"sh": r"sed -i 's/\[1:\]//' src/cart.py"}, "Fixed."]
+    assert only_end(host.call(tool, **acting(call, *steps)))["status"] == "finished"
+    assert world.read("src/cart.py") == CART
+    assert world.cli("undo", "fix").returncode == 0
+    assert "[1:]" in world.read("src/cart.py")
+
+
+def test_get_a_second_opinion(world, shop, both, host):
+    world.write("src/cart.py", CART + "TAX = 7\n")
+    for tool, call in (
+        recipe("Get a second opinion"),
+        prompted(host, "review", {"a vendor that is not yours": "codex"}),
+    ):
+        steps = [{"sh": "git diff HEAD"}, {"sh": "python3 -m unittest"}, '{"findings": []}']
+        end = only_end(host.call(tool, **acting(call, *steps)))
+        assert (end["status"], end["provider"], end.get("denied")) == ("finished", "codex", None)
+    assert "+TAX = 7" in world.model.heard()
+
+
+@pytest.mark.parametrize("source", ["recipe", "prompt"])
+def test_split_a_feature(world, shop, both, host, source):
+    blanks = {"the test command": "python3 -m unittest", "branch": "discounts"}
+    tool, call = recipe("Split a feature") if source == "recipe" else prompted(host, "split", blanks)
+    call["tasks"] = [acting(task, {"sh": f"echo 1 > src/{task['name']}.py"}, "Done.") for task in call["tasks"]]
+    assert len(host.call(tool, **call)["landed"]) == len(call["tasks"])
+    world.git("merge", "discounts")
+    assert all(world.has(f"src/{task['name']}.py") for task in call["tasks"])
+
+
+def test_the_rivals_prompt(world, shop, both, host):
+    tool, call = prompted(host, "rivals", {"the test command": "python3 -m unittest"})
+    call["tasks"] = [acting(task, {"sh": f"seq {3 - at} > n"}, "Done.") for at, task in enumerate(call["tasks"])]
+    host.call("merge_agent", agent_id=host.call(tool, **call)["winner"])
+    assert world.read("n") == "1\n"
+
+
+def test_migrate_forty_packages_overnight(world, shop, both, host):
+    tool, call = recipe("Migrate forty packages overnight")
+    names = [f"p{number}" for number in range(40)]
+    world.commit({f"packages/{name}/log.py": "old\n" for name in names})
+    tasks = (json.loads(json.dumps(call["tasks"][0]).replace("billing", name)) for name in names)
+    call["tasks"] = [
+        acting(task, {"sh": f"sed -i s/old/new/ {task['write_paths'][0]}/log.py"}, "Moved.") for task in tasks
+    ]
+    host.call(tool, **call)
+    host.close()
+    assert world.cli("wait", "migration").returncode == 0
+    assert len(world.git("log", "--oneline", "main..new-logging").splitlines()) == 40
+    assert world.cli("show", "migration").stdout.count("landed") >= 40
+
+
+@pytest.fixture
+def site(world):
+    for page in ("index.html", "cart/index.html"):
+        world.write(f"../site/{page}", '<h1>Shop</h1><div style="width:900px;background:red">Too wide</div>')
+    handler = partial(SimpleHTTPRequestHandler, directory=world.root / "site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_audit_a_ui(world, shop, main_provider, host, site):
+    server, browser = TOOLS / "browser/node_modules/.bin/playwright-mcp", shutil.which("chromium")
+    need(server.exists() and browser, "Playwright's MCP server and Chromium")
+    words = ["--headless", "--isolated", "--no-sandbox", "--executable-path", browser, "--allowed-origins", site]
+    world.add_server(main_provider, "playwright", {"command": str(server), "args": words})
+    blanks = {"the user's browser server": "playwright"}
+    tool, call = recipe("Audit a UI") if main_provider == "claude" else prompted(host, "audit", blanks)
+    views = [(route, size) for route in ("/", "/cart/") for size in ((375, 667), (1280, 800))]
+    steps = []
+    for route, (width, height) in views:
+        calls = {"navigate": {"url": site + route}, "resize": {"width": width, "height": height}, "take_screenshot": {}}
+        steps += [{"call": f"browser_{name}", "server": "playwright", "input": given} for name, given in calls.items()]
+
+    def report_what_was_seen(*_):
+        files = list(dict.fromkeys(re.findall(r"\.playwright-mcp/[\w.-]+\.png", world.model.requests[-1]["text"])))
+        found = (
+            {"route": r, "viewport": str(s), "problem": "wide", "screenshot": f} for (r, s), f in zip(views, files)
+        )
+        return {"say": json.dumps({"findings": list(found)})} if len(files) == len(views) else None
+
+    world.model.fault = report_what_was_seen
+    findings = only_end(host.call(tool, **acting(call, *steps)))["structured_output"]["findings"]
+    widths = [int.from_bytes((world.project / each["screenshot"]).read_bytes()[16:20], "big") for each in findings]
+    assert widths == [375, 1280, 375, 1280]
+    assert world.model.requests[-1]["text"].count("iVBORw0KGgo") >= 4
+    assert world.git("status", "--short") == "?? draft.txt\n"
+    eventually(lambda: "chromium" not in " ".join(world.processes().values()))
+
+
+def test_the_prompts_are_slash_commands_in_claude_code(world, install, host):
+    install("claude")
+    assert [each["name"] for each in host.request("prompts/list")["result"]["prompts"]] == [
+        "review",
+        "rivals",
+        "split",
+        "audit",
+    ]
+    assert "did you mean" in host.request("prompts/get", {"name": "reveiw"})["error"]["message"]
+    world.cli("setup")
+    world.execute("claude", "-p", "/mcp__subagent-mcp__review the cart")
+    assert "Get a second opinion on the current diff" in world.model.heard()
+    assert "the cart" in world.model.heard()
