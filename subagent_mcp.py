@@ -1102,7 +1102,11 @@ def own_command() -> list[str]:
     """Absolute, as a desktop app has a thin PATH; and never `-m`, which would import from the project's folder."""
     started = os.path.abspath(sys.argv[0])
     script = next((path for path in (started, started + ".exe") if os.path.isfile(path)), os.path.abspath(__file__))
-    return [sys.executable, script]
+    if os.path.basename(script) != "subagent_mcp.py":
+        return [sys.executable, script]
+    # Python compiles a script at every start, but keeps the bytecode of what it imports.
+    start = "import sys; sys.path.append(sys.argv.pop(1)); from subagent_mcp import main; sys.exit(main())"
+    return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(script)]
 
 
 def run_in_terminal(argv: Sequence[str], cwd: str, env: Mapping[str, str], namespace: Sequence[int]) -> int:
@@ -16423,9 +16427,9 @@ LAUNCH_ARGUMENTS = {
     "name": about({**LABEL, "pattern": r"\A[^\x00-\x1f]*\Z"}, "Works as an agent_id"),
     "cwd": about(STRING, "Default: the project"),
     "read_only": about(BOOLEAN, "Deny all writes"),
-    "write_paths": about(NAMES, "Files or folders it may edit unasked; no others"),
+    "write_paths": about(NAMES, "Files or folders it may edit unasked; others are denied"),
     "allow": about(NAMES, "Rules to grant, such as Bash(npm ci) or Edit"),
-    "isolation": about(one_of("worktree"), "Edit freely in its own copy; then merge_agent"),
+    "isolation": about(one_of("worktree"), "Edit freely in a copy, uncommitted work too; then merge_agent"),
     "base": about({**TEXT, "maxLength": 500}, "Commit to start that from"),
     "checks": about({**STRINGS, "maxItems": 20}, "Commands that must pass at the end"),
     "repairs": about(OFFSET, "Tries after a failed check; default 1"),
@@ -16434,10 +16438,10 @@ LAUNCH_ARGUMENTS = {
     "max_diff_lines": about(COUNT, "Limit on its diff"),
     "forbidden_paths": about(NAMES, "Paths that diff must not touch"),
     "output_schema": about({"type": "object"}, "JSON Schema for the answer"),
-    "mcp_servers": about(NAMES, "From the user's config; allow mcp__NAME grants one"),
+    "mcp_servers": about(NAMES, "The user's own, run unsandboxed; to grant one, also allow mcp__NAME"),
     "images": about({**STRINGS, "maxItems": MAX_IMAGES}, "Files to attach"),
     "provider": one_of(*PROVIDERS),
-    "model": about({**TEXT, "maxLength": 200}, "Like effort, needs provider and model-selection-mode"),
+    "model": about({**TEXT, "maxLength": 200}, "model and effort need provider and model-selection-mode"),
     "effort": one_of(*EFFORTS),
     "deadlock": about(BOOLEAN, "Strongest models, after two failed tries"),
     "profile": about(LABEL, f"One from {PROFILE_FOLDER}"),
@@ -16450,7 +16454,7 @@ LAUNCH_ARGUMENTS = {
     "max_cost_usd": AMOUNT,
     "max_tokens": COUNT,
 }
-MORE_GRANTS = {"write_paths": about(NAMES, "To add to its grants, as is allow"), "allow": NAMES}
+MORE_GRANTS = {"write_paths": about(NAMES, "Added to its grants, as is allow; ends read_only"), "allow": NAMES}
 DETACH = about(BOOLEAN, "Outlive this session")
 TASK_SCHEMA = closed_object({**LAUNCH_ARGUMENTS, "depends_on": {**STRINGS, "maxItems": MAX_BATCH}}, "prompt")
 BRANCH = {**TEXT, "maxLength": 200}
@@ -16514,10 +16518,10 @@ async def launch_agent(call: Call, arguments: Json) -> Json:
     {
         "tasks": about(
             {"type": "array", "items": {"type": "object"}, "minItems": 1, "maxItems": MAX_BATCH},
-            "launch_agent arguments, plus depends_on: tasks or earlier agents; 'name?' may fail",
+            "launch_agent arguments, plus depends_on: names of tasks or agents; end one in ? if it may fail",
         ),
         "defaults": about({"type": "object"}, "Arguments for every task"),
-        "branch": about(BRANCH, "Made if need be; moves only to commits that pass"),
+        "branch": about(BRANCH, "Made from HEAD if new; moves only to commits that pass"),
         "name": LAUNCH_ARGUMENTS["name"],
         "resume": about(TEXT, "Instead of tasks: a batch or agent that was cut short"),
         "fail_fast": about(BOOLEAN, "After a failure start no more"),

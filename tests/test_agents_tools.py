@@ -128,7 +128,7 @@ def test_a_message_widens_grants_and_the_memory_stays(world, main_provider, host
     world.commit({"src/a": "1\n", "docs/b": "1\n"})
     agent = host.run(script("It is the first word."), read_only=True, key="once")["id"]
     steps = [{"sh": "sed -i s/1/2/ src/a"}, {"hold": "middle"}, {"sh": "python3 -c \"open('docs/b', 'w').write('2')\""}]
-    host.call("send_message", agent_id=agent, message=script(*steps, "Done."), write_paths=["src"])
+    host.call("send_message", agent_id=agent, message=script(*steps, {"sleep": 2}, "Done."), write_paths=["src"])
     eventually(lambda: world.model.held)
     with pytest.raises(ToolError, match="outside the workspace"):
         host.call("send_message", agent_id=agent, message="More.", write_paths=[".."])

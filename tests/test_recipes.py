@@ -69,10 +69,10 @@ def test_get_a_second_opinion(world, shop, both, host):
 def test_split_a_feature(world, shop, both, host, source):
     blanks = {"the test command": "python3 -m unittest", "branch": "discounts"}
     tool, call = recipe("Split a feature") if source == "recipe" else prompted(host, "split", blanks)
-    call["tasks"] = [acting(task, {"sh": f"echo 1 > src/{task['name']}.py"}, "Done.") for task in call["tasks"]]
+    call["tasks"] = [acting(task, {"sh": f"echo 1 > src/new_{task['name']}.py"}, "Done.") for task in call["tasks"]]
     assert len(host.call(tool, **call)["landed"]) == len(call["tasks"])
     world.git("merge", "discounts")
-    assert all(world.has(f"src/{task['name']}.py") for task in call["tasks"])
+    assert all(world.has(f"src/new_{task['name']}.py") for task in call["tasks"])
 
 
 def test_the_rivals_prompt(world, shop, both, host):

@@ -198,8 +198,6 @@ def test_doctor_finds_each_fault_and_says_how_to_mend_it(world, install):
     assert "subagent-mcp setup" in failures(world)["claude as host"]
     assert "codex hooks" not in failures(world)
     world.cli("setup")
-    assert list(failures(world)) == ["codex hooks"]
-    world.cli("setup", "--trust-hooks")
     assert not failures(world)
     assert "claude auth login" in failures(world, ANTHROPIC_API_KEY="")["claude"]
 
