@@ -55,14 +55,20 @@ if TYPE_CHECKING:
 else:
 
     class _TupleMaker(type):
-        """What `typing.NamedTuple` does, less compiling every annotation, which slows each start by a seventh."""
+        """What `typing.NamedTuple` does, but at a class's first use: to make them all would slow each start."""
 
         def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
-            fields = body.get("__annotations__", ())
-            made = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
-            for key, value in body.items():
-                setattr(made, key, value)
-            return made
+            fields = tuple(body.get("__annotations__", ()))
+            defaults = {field: body.pop(field) for field in fields if field in body}
+
+            def finish_and_call(made: type, /, *values: Any, **named: Any) -> Any:
+                for key, value in vars(namedtuple(name, fields, defaults=defaults.values())).items():
+                    if key not in body:
+                        setattr(made, key, value)
+                return made(*values, **named)
+
+            known = {"__slots__": (), "__new__": finish_and_call, "_fields": fields, "_field_defaults": defaults}
+            return type(name, (tuple,), body | known)
 
     NamedTuple = type.__new__(_TupleMaker, "NamedTuple", (), {})
 
@@ -6560,6 +6566,7 @@ class Said(NamedTuple):
     """The agent's latest text. Its last is its answer."""
 
     text: str
+    goes_on: bool = False  # from the one before, which was cut at the token limit
 
 
 class Answered(NamedTuple):
@@ -6790,8 +6797,7 @@ class ClaudeDriver(Driver):
         self._api_error = ""
         self._cost: float | None = None
         self._counted: dict[str, Spent] = {}  # this turn's model requests, as first told
-        self._text = ""  # the latest
-        self._is_cut = False  # that was, at the token limit, so the next goes on from it
+        self._is_cut = False  # its latest text was, at the token limit
         self._started_with = self._alias(options.route)
         if options.account.model and options.route.model in TIERS:
             self._started_with = Route(self.name, options.account.model)
@@ -6991,9 +6997,8 @@ class ClaudeDriver(Driver):
             for block in message["message"]["content"]:
                 if block.get("type") == "text" and block["text"]:
                     self._last_part = hash(block["text"])
-                    self._text = self._text + block["text"] if self._is_cut else block["text"]
+                    self.outputs.append(Said(block["text"], self._is_cut))
                     self._is_cut = False
-                    self.outputs.append(Said(self._text))
 
     @staticmethod
     def _tokens(usage: Json) -> Spent:
@@ -13691,7 +13696,10 @@ class Dialogue:
             journal.add(Connected(talk.driver.conversation_id))  # only now is there anything to resume
         self._note_if_heard(talk)
         if isinstance(output, Said):
-            journal.write_answer(b"\n\n".join(filter(None, (self._kept, to_bytes(output.text)))))
+            before = read_answer(self._record.id, self._record.run.number) if output.goes_on else self._kept
+            journal.write_answer(
+                (b"" if output.goes_on else b"\n\n").join(filter(None, (before, to_bytes(output.text))))
+            )
             journal.log("said", output.text)
             journal.show(one_line(output.text, 100))
         elif isinstance(output, Answered):
