@@ -8733,10 +8733,9 @@ _hide_secrets_but() {{
   local LC_ALL=C _name _names='{names}' _values='{values}' _login='{login}'
   shopt -s nocasematch
   for _name in $(compgen -e); do
-    if [[ " $* " == *" $_name "* ]]; then continue
-    elif [[ $_name =~ $_names ]]; then unset "$_name"
-    elif [[ ${{!_name}} =~ $_values ]]; then export "$_name="
-    fi
+    [[ " $* " == *" $_name "* ]] && continue
+    case $_name in {suspects}) [[ $_name =~ $_names ]] && unset "$_name" ;; esac
+    [[ ${{!_name}} == ????????* && ${{!_name}} =~ $_values ]] && export "$_name="
     while [[ ${{!_name}} == *@* && ${{!_name}} =~ $_login ]]; do
       export "$_name=${{!_name/"${{BASH_REMATCH[0]}}"/://}}"
     done
@@ -8820,6 +8819,8 @@ class Shell:
             remove_folder(self._folder)  # a server that was killed may have left some
             bash = os.path.realpath(find_program("bash", program_folders()) or "/bin/bash")
             patterns = {"names": SECRET_VARIABLES, "values": SECRET_VALUES, "login": LOGIN_IN_URL}
+            # Bash compiles a pattern at each use, so only a name with the start of one of its words is tried.
+            patterns["suspects"] = "|".join(f"*{word[:3]}*" for word in re.findall("[A-Z]{3,}", SECRET_VARIABLES))
             script = SHELL.format(bash=bash, private=" ".join(PRIVATE_VARIABLES), **patterns)
             write_file(self.path, os.fsencode(script), mode=0o700)
             self._bash = bash
