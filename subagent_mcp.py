@@ -8717,7 +8717,11 @@ _given=$* _folder=${{0%/*}}
 PATH=${{PATH#"$_folder:"}}
 unset {private}
 
-_claim() {{ [[ $_given == *"$1"* ]] && (set -C; : >"$_pass.used") 2>/dev/null; }}
+_claim() {{
+  [[ $_given == *"$1"* ]] || return
+  set -C; true 2>/dev/null >"$_pass.used"; _status=$?; set +C
+  return $_status
+}}
 
 _drop_from_path() {{
   local IFS=: _kept= _entry _top
