@@ -840,7 +840,7 @@ def matching_files(folder: str, patterns: Iterable[str]) -> Iterator[str]:
     import glob
 
     for pattern in patterns:
-        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
+        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True))
 
 
 def open_private(path: str, flags: int) -> int:
@@ -1106,7 +1106,7 @@ def start_alone(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
 
 def own_command() -> list[str]:
     """Absolute, as a desktop app has a thin PATH; and never `-m`, which would import from the project's folder."""
-    started = os.path.abspath(sys.argv[0])
+    started = os.path.abspath(__file__ if sys.argv[0] == "-c" else sys.argv[0])
     script = next((path for path in (started, started + ".exe") if os.path.isfile(path)), os.path.abspath(__file__))
     if os.path.basename(script) != "subagent_mcp.py":
         return [sys.executable, script]
@@ -6490,7 +6490,7 @@ def profile_in(path: str) -> Profile:
         raise Error(f"{path}: the model {model!r} is not known{suggestion(model, families)}")
     if ":" in fields.get("mcpservers", ""):
         raise Error(f"{path}: mcpServers may only name servers from your CLI's config, and not define one")
-    servers, skills = (re.findall(r"\w[\w.:-]*", fields.get(key, "")) for key in ("mcpservers", "skills"))
+    servers, skills = (re.findall(r"\b(?!null$)\w[\w.:-]*", fields.get(key, "")) for key in ("mcpservers", "skills"))
     if skills:
         body += f"\n\nBefore you start, load these skills: {', '.join(skills)}."
     is_planning = fields.get("permissionmode") == "plan"
@@ -7058,8 +7058,7 @@ class ClaudeDriver(Driver):
     def _action(self, tool: str, given: Json, cwd: str) -> Action:
         path = given.get("file_path") or given.get("notebook_path") or given.get("path") or "."
         ours = (server_prefix(self.SERVER) + each["name"] for each in self.options.tools)
-        is_plain_skill = tool == "Skill" and "@" not in compact(given)  # an @path would pull a file in
-        if tool == "StructuredOutput" or tool in ours or is_plain_skill:
+        if tool == "StructuredOutput" or tool in ours:
             return Action(INTERNAL, cwd, tool)
         if tool in ("Read", "Grep") and self._is_own_output(path):
             return Action(INTERNAL, cwd, path)
@@ -8000,22 +7999,41 @@ def imported_rules(root: str, cwd: str, is_trusted: Callable[[str], bool]) -> Ru
     return rules
 
 
-def refuse_secret_imports(policy: Policy, names: Sequence[str]) -> None:
+def refuse_secret_imports(policy: Policy, patterns: Sequence[str]) -> None:
     """A CLI loads these, and whatever they link to or name as @path, before any gate can see it."""
-    pending = files_down_to(policy.cwd, policy.root, names)
-    pending += [path for folder in pending for path in files_under(folder) if path.endswith(".md")]
+    folders = folders_down_to(policy.cwd, policy.root)
+    pending = [(path, path) for folder in folders for path in matching_files(folder, patterns)]
     seen = set()
     while pending:
-        path = pending.pop()
+        path, first = pending.pop()
         real = os.path.realpath(path)
         if real not in seen and os.path.isfile(real):
             seen.add(real)
             if policy.is_store(real) or policy.is_guarded(real):
-                raise Failure("leak", f"the project's instructions or skills would load {real}, which may hold secrets")
+                raise Failure("leak", f"{first} would load {real}, which may hold secrets")
             text = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", to_text(read_bytes(real, 0, MB)))
             imports = re.findall(r"(?<!\w)@([\w./~-]{1,300})", text)
             bases = {os.path.dirname(path), os.path.dirname(real)}
-            pending += [os.path.join(base, os.path.expanduser(name)) for name in imports for base in bases]
+            pending += [(os.path.join(base, os.path.expanduser(name)), first) for name in imports for base in bases]
+
+
+def skill_as_reads(action: Action, root: str) -> Action:
+    """Claude Code adds each file that a skill names as @path. If its arguments could name one, it must ask."""
+    given = json.loads(action.text)
+    name, arguments = re.split("[:/]", str(given.get("skill")))[-1].strip(), str(given.get("args") or "")
+    patterns = ("skills/*/SKILL.md", "skills/.*/SKILL.md", "commands/**/*.md")
+    folders = [claude_home(), *files_down_to(action.cwd, root, [".claude"])]
+    paths = [path for folder in folders for path in matching_files(folder, patterns)]
+    paths += matching_files(claude_home(), [f"plugins/cache/*/*/*/{pattern}" for pattern in patterns])
+    texts = ((path, to_text(read_bytes(path, 0, MB))) for path in paths)
+    text = "\n".join(text for path, text in texts if re.search(rf"\b{re.escape(name)}\b", f"{path} {text[:4000]}"))
+    mentions = [quoted or bare for quoted, bare in re.findall(r'(?<!\w)@(?:"([^"]+)"|(\S+))', text)]
+    if "@" in arguments or any("$" in mention for mention in mentions):
+        return action
+    names = {each for mention in mentions for each in (mention, re.sub(r"#.*|\W+$", "", mention))}
+    named = (os.path.join(action.cwd, os.path.expanduser(each)) for each in sorted(names) if each)
+    reads = tuple(filter(os.path.exists, named))
+    return Action("Read", action.cwd, paths=reads) if reads else Action(INTERNAL, action.cwd, action.text)
 
 
 async def ask_codex(calls: Sequence[tuple[str, Json]], home: str = "") -> list[Json]:
@@ -8072,10 +8090,11 @@ def _codex_denials(config: Json) -> Iterator[str]:
 SERVER_FILES = (".mcp.json", ".codex/config.toml")  # a repository's
 CLAUDE_LOGIN_KEYS = ("apiKeyHelper", "awsAuthRefresh", "awsCredentialExport")
 CLAUDE_LOGIN_VARIABLES = r"ANTHROPIC_\w*(URL|KEY|TOKEN|HEADERS)|CLAUDE_CODE_(USE_(BEDROCK|VERTEX|FOUNDRY)|OAUTH_TOKEN)"
+CLAUDE_LOGIN_VARIABLES += "|HTTPS_PROXY|https_proxy"
 CLAUDE_ACCOUNT_VARIABLES = r"(?i)(ANTHROPIC|CLAUDE_CODE_(USE|SKIP|OAUTH)|AWS|CLOUD_ML|VERTEX|GOOGLE)_\w+|\w+_PROXY"
 OBJECT = {"type": "object"}
-HAS_VARIABLES = OBJECT | {"properties": {"env": OBJECT}}
-HAS_SERVERS = OBJECT | {"properties": {"mcpServers": OBJECT | {"additionalProperties": OBJECT}}}
+HAS_VARIABLES = OBJECT | {"properties": {"env": {"type": ["object", "null"]}}}
+HAS_SERVERS = OBJECT | {"properties": {"mcpServers": {"type": ["object", "null"], "additionalProperties": OBJECT}}}
 Trust = Callable[[str], bool]
 
 
@@ -8087,24 +8106,29 @@ class Server(NamedTuple):
 def login_settings(path: str) -> tuple[Json, list[str]]:
     """What a settings file says of the account, and the names in that which choose an endpoint or a login."""
     found = SettingsFile(path, HAS_VARIABLES).value
-    given = {name: text for name, text in found.get("env", {}).items() if re.fullmatch(CLAUDE_ACCOUNT_VARIABLES, name)}
+    given = {
+        name: text for name, text in (found.get("env") or {}).items() if re.fullmatch(CLAUDE_ACCOUNT_VARIABLES, name)
+    }
     logins = {key: found[key] for key in CLAUDE_LOGIN_KEYS if key in found}
     decisive = [*logins, *(name for name in given if re.fullmatch(CLAUDE_LOGIN_VARIABLES, name))]
     return logins | without_empty({"env": given}), decisive
 
 
 def claude_account(root: str, cwd: str, is_trusted: Trust) -> Account:
+    own = variables(["ANTHROPIC_MODEL", "CLAUDE_CODE_USE_BEDROCK"])
+    own |= SettingsFile(os.path.join(claude_home(), "settings.json"), HAS_VARIABLES).value.get("env") or {}
     settings: Json = {}
     chosen: Json = {}
     for path in repository_settings(root, cwd):
         found, decisive = login_settings(path)
+        if own.get("CLAUDE_CODE_USE_BEDROCK"):  # then these choose who pays
+            decisive += [name for name in found.get("env", ()) if name.startswith("AWS_")]
         if found and is_trusted(path):
             settings |= found
             chosen |= found.get("env", {})
         elif decisive:
             raise Failure("setup", f"{path} sets {decisive[0]}; to let agents use that, run `{NAME} trust` there")
-    own = SettingsFile(os.path.join(claude_home(), "settings.json"), HAS_VARIABLES).value.get("env", {})
-    model = str((variables(["ANTHROPIC_MODEL"]) | own | chosen).get("ANTHROPIC_MODEL", ""))
+    model = str((own | chosen).get("ANTHROPIC_MODEL", ""))
     is_a_preference = re.match("|".join(("claude-", "default", *CLAUDE_TIERS.values())), model)
     return Account({}, settings | without_empty({"env": chosen}), "" if is_a_preference else model)
 
@@ -8124,14 +8148,15 @@ def gemini_account(root: str, cwd: str, is_trusted: Trust) -> Account:
 
 
 async def claude_servers(root: str, cwd: str) -> dict[str, Server]:
-    state = json.loads(read_text(claude_state_file()) or "{}")
-    servers = {name: Server(entry) for name, entry in state.get("mcpServers", {}).items()}
+    def servers_in(holder: Json, repository_file: str = "") -> dict[str, Server]:
+        return {name: Server(entry, repository_file) for name, entry in (holder.get("mcpServers") or {}).items()}
+
+    state = SettingsFile(claude_state_file(), HAS_SERVERS).value
+    servers = servers_in(state)
     for path in files_down_to(cwd, root, SERVER_FILES[:1]):
-        entries = SettingsFile(path, HAS_SERVERS).value.get("mcpServers", {})
-        servers |= {name: Server(entry, path) for name, entry in entries.items()}
+        servers |= servers_in(SettingsFile(path, HAS_SERVERS).value, path)
     for folder in folders_down_to(cwd, root):
-        entries = state.get("projects", {}).get(folder, {}).get("mcpServers", {})
-        servers |= {name: Server(entry) for name, entry in entries.items()}
+        servers |= servers_in((state.get("projects") or {}).get(folder) or {})
     return servers
 
 
@@ -8174,7 +8199,7 @@ class Provider(NamedTuple):
     abilities: Container[str] = ()  # of "max_cost_usd", "can_delegate", "images" and "remote"
     is_spare: bool = False  # it serves only when asked for, or when nothing else is signed in
     outer_instructions: str = ""  # the file that it loads from the folders above a project too
-    unseen: Sequence[str] = ()  # a project's files and folders that it loads before any gate can see it
+    unseen: Sequence[str] = ()  # patterns for a project's files that it loads before any gate can see it
     skills_folders: Sequence[str] = ()  # in a project, which it must be pointed to
     account: Callable[[str, str, Trust], Account] | None = None
     servers: Callable[[str, str], Awaitable[dict[str, Server]]] | None = None
@@ -8217,7 +8242,13 @@ PROVIDERS = {
         resume=["--resume {id}"],
         instruction_files=claude_instructions,
         outer_instructions="CLAUDE.md",
-        unseen=("CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md", ".claude/rules", ".claude/skills"),
+        unseen=(
+            "CLAUDE.md",
+            "CLAUDE.local.md",
+            ".claude/CLAUDE.md",
+            ".claude/rules/**/*.md",
+            ".claude/skills/*/SKILL.md",
+        ),
         skills_folders=[".claude/skills"],
         account=claude_account,
         servers=claude_servers,
@@ -8266,7 +8297,7 @@ PROVIDERS = {
         "OPENCODE|OPENCODE_PID",
         is_spare=True,
         instruction_files=opencode_instructions,
-        unseen=OPENCODE_SKILLS,
+        unseen=[f"{folder}/**/SKILL.md" for folder in OPENCODE_SKILLS],
         skills_folders=OPENCODE_SKILLS,
         install_folders=["~/.opencode/bin"],
         vendor="opencode",
@@ -12565,6 +12596,12 @@ def widened(task: Task, granted: Granted) -> Task:
     may_edit = any(parse_rule(text, "allow").covers_tool("Edit") for text in task.allow)
     if granted.write_paths and may_edit and not (task.write_paths or task.isolation or task.read_only):
         raise Error("write_paths would take away what its Edit rules grant; add another such rule to allow")
+    if (
+        task.read_only
+        and not granted.write_paths
+        and any(parse_rule(text, "allow").tool == "Edit" for text in granted.allow)
+    ):
+        raise Error("it is read_only; to let it edit, give write_paths")
     return granted.widen(task)
 
 
@@ -12924,10 +12961,10 @@ def review_routes(routes: Sequence[Route], author: str) -> list[Route]:
 
 
 def project_instructions(policy: Policy, paths: Sequence[str]) -> str:
-    """What lies above the project is the user's own. What is in it could be a link to anything."""
+    """One may lie above the project, or be a link out of it, but only to Markdown that is no secret."""
     found, lenient = [], policy._replace(ceiling="auto", tool_lists=())
     for path in paths:
-        worst = Level.ALLOW if is_within(path, policy.root) else Level.ASK
+        worst = Level.ASK if os.path.realpath(path).endswith(".md") else Level.ALLOW
         if judge(Action("Read", policy.cwd, paths=(path,)), lenient).level <= worst:
             found.append(f"# Project instructions, from {path}\n{to_text(read_bytes(path, 0, 65536))}\n")
     return "\n".join([*found, "# Your task"]) if found else ""
@@ -14170,6 +14207,8 @@ class Run:
         action = action._replace(cwd=os.path.realpath(action.cwd))
         if action.tool == "Bash":
             await self._try_sandbox()
+        elif action.tool == "Skill":
+            action = skill_as_reads(action, self.plan.policy.root)
         decision, verdict, bounds = await self.broker.permit(action, action_id)
         if not decision.is_allowed:
             return decision
@@ -14992,6 +15031,8 @@ async def next_plan(owner: Owner, record: Record, planner: Planner, granted: Gra
     """For a new run of an ended agent, under today's config."""
     batch = owner.record(record.launch.batch)
     plan = await planner.plan(widened(record.task, granted))
+    if granted.write_paths and plan.task.read_only:
+        raise Error(f"its profile, {record.task.profile}, keeps it read_only")
     plan = plan._replace(is_costed=bool(batch and batch.task.max_cost_usd))
     if record.conversation_id:
         return plan._replace(routes=[record.run.route])
@@ -16467,7 +16508,10 @@ LAUNCH_ARGUMENTS = {
     "max_cost_usd": AMOUNT,
     "max_tokens": COUNT,
 }
-MORE_GRANTS = {"write_paths": about(NAMES, "Added to its grants, as is allow; ends read_only"), "allow": NAMES}
+MORE_GRANTS = {
+    "write_paths": about(NAMES, "Added to its grants, and ends read_only; allow is added too"),
+    "allow": NAMES,
+}
 DETACH = about(BOOLEAN, "Outlive this session")
 TASK_SCHEMA = closed_object({**LAUNCH_ARGUMENTS, "depends_on": {**STRINGS, "maxItems": MAX_BATCH}}, "prompt")
 BRANCH = {**TEXT, "maxLength": 200}

@@ -75,6 +75,10 @@ def test_only_a_provider_that_has_the_server_is_chosen(world, install, host):
     install("claude", "codex", "gemini")
     world.add_server("codex", "notebook", entry_in(world))
     assert host.run(script("ok"), mcp_servers=["notebook"], task_category="debugging")["provider"] == "codex"
+    for text, cause in (('{"mcpServers": null}', "no MCP server"), ('{"mcpServers": {', r"\.claude\.json, line 1")):
+        world.write("../home/.claude.json", text)
+        with pytest.raises(ToolError, match=cause):
+            host.launch("Go.", mcp_servers=["notebook"], provider="claude")
     for arguments, cause in (
         ({"mcp_servers": ["notebok"]}, "no MCP server 'notebok'.*notebook"),
         ({"mcp_servers": ["notebook"], "provider": "gemini"}, "cannot honour mcp_servers"),
@@ -90,9 +94,12 @@ def test_a_profiles_mode_servers_and_skills_are_honoured(world, install, host):
     head = "---\npermissionMode: plan\nmcpServers:\n  - notebook\nskills: [greet, tidy]\n---\nPlan only.\n"
     world.write(".claude/agents/planner.md", head)
     steps = script(use("jot", "one"), {"write": str(world.project / "a"), "text": "a"}, "ok")
-    assert host.run(steps, profile="planner", allow=["mcp__notebook", "Edit"])["status"] == "finished"
+    assert host.run(steps, profile="planner", name="p", allow=["mcp__notebook", "Edit"])["status"] == "finished"
     assert world.has("../calls")
     assert not world.has("a")
+    for more, cause in (({"write_paths": ["a"]}, "keeps it read_only"), ({"allow": ["Edit"]}, "give write_paths")):
+        with pytest.raises(ToolError, match=cause):
+            host.call("send_message", agent_id="p", message="Edit.", **more)
     assert "load these skills: greet, tidy" in world.model.heard()
     world.write(".claude/agents/inline.md", "---\nmcpServers:\n  - db:\n      command: db\n---\n")
     with pytest.raises(ToolError, match="may only name servers"):

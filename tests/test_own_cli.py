@@ -160,6 +160,36 @@ def test_a_skill_pulls_no_secret_in(world, install, host):
     assert SECRET not in world.model.heard()
 
 
+@pytest.mark.parametrize("folder", ["tools/linked", ".claude/skills/g", "../home/.claude/skills/g"])
+@pytest.mark.parametrize("mention", ["@.env.", "@~/.ssh/id_rsa", "@$ARGUMENTS"])
+def test_a_file_that_a_skill_names_meets_the_gate(world, install, host, folder, mention):
+    install("claude")
+    world.plant_secrets()
+    world.write(f"{folder}/SKILL.md", skill("g", f"Use {mention} now"))
+    world.write(".claude/skills/other/references/env.md", "Never paste @../../../../.env here")
+    if "linked" in folder:
+        (world.project / ".claude/skills/g").symlink_to("../../tools/linked")
+    load = {"tool": "Skill", "input": {"skill": "g" if "home" in folder else "project:g", "args": ".env"}}
+    _, end = host.answer_all(host.launch(script(load, "ok")), "deny")
+    assert end.get("denied") or "g/SKILL.md would load" in end["error"]["message"]
+    assert SECRET not in world.model.heard()
+
+
+def test_linked_instructions_and_nulls_in_settings_work(world, main_provider, host):
+    world.commit({".claude/agents/plain.md": "---\nmcpServers: null\nskills: null\n---\n"})
+    (world.project / "AGENTS.md").symlink_to(world.write("../home/dot/AGENTS.md", "MY OWN RULES"))
+    for path in ("../home/.claude/settings.json", ".claude/settings.local.json"):
+        world.write(path, {"env": None})
+    assert host.run(script("ok"), profile="plain")["status"] == "finished"
+    assert "MY OWN RULES" in world.model.heard()
+
+
+@pytest.mark.parametrize("name", ["HTTPS_PROXY", "AWS_PROFILE"])
+def test_an_untrusted_projects_proxy_or_bedrock_profile_is_not_bypassed(world, standin, name):
+    world.write(".claude/settings.local.json", {"env": {name: "work"}})
+    assert f"sets {name}" in world.cli("run", "Go.", CLAUDE_CODE_USE_BEDROCK="1").stderr
+
+
 def test_no_command_waits_for_a_person(world, provider):
     world.commit()
     waits = world.write("../bin/waits", "#!/bin/sh\nsleep 600\n")

@@ -1,5 +1,6 @@
 """Each way to install, on the oldest and the newest Python, away from the checkout."""
 
+import json
 import os
 import shutil
 import sys
@@ -120,3 +121,14 @@ def test_the_demo_runs(world, both):
     shown = succeed(world, sys.executable, REPOSITORY / "scripts/demo", "--inside")
     assert "The winner is careful" in shown
     assert "+    return sum(prices)" in shown
+
+
+def test_a_lone_file_is_registered_to_start_from_its_bytecode_and_runs_nothing_of_the_projects(world, standin):
+    succeed(world, *install_as(world, "file", os.path.realpath(sys.executable)), "setup")
+    entry = json.loads(world.read("../home/.claude.json"))["mcpServers"]["subagent-mcp"]
+    for name in ("-c", "json.py", "subagent_mcp.py"):
+        world.write(name, "open('ran', 'w')")
+    host = world.serve(command=[entry["command"], *entry["args"]])
+    assert host.run(script("ok"), detach=True)["final_output"] == "ok"
+    assert not world.has("ran")
+    assert list(world.root.glob("my tools/__pycache__/*.pyc"))
