@@ -840,7 +840,7 @@ def matching_files(folder: str, patterns: Iterable[str]) -> Iterator[str]:
     import glob
 
     for pattern in patterns:
-        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern), recursive=True))
+        yield from filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), pattern)))
 
 
 def open_private(path: str, flags: int) -> int:
@@ -8002,7 +8002,10 @@ def imported_rules(root: str, cwd: str, is_trusted: Callable[[str], bool]) -> Ru
 def refuse_secret_imports(policy: Policy, patterns: Sequence[str]) -> None:
     """A CLI loads these, and whatever they link to or name as @path, before any gate can see it."""
     folders = folders_down_to(policy.cwd, policy.root)
-    pending = [(path, path) for folder in folders for path in matching_files(folder, patterns)]
+    paths = [path for folder in folders for path in matching_files(folder, patterns)]
+    whole_folders = files_down_to(policy.cwd, policy.root, [each for each in patterns if each.endswith("/")])
+    paths += [path for folder in whole_folders for path in files_under(folder)]
+    pending = [(path, path) for path in paths]
     seen = set()
     while pending:
         path, first = pending.pop()
@@ -8021,7 +8024,7 @@ def skill_as_reads(action: Action, root: str) -> Action:
     """Claude Code adds each file that a skill names as @path. If its arguments could name one, it must ask."""
     given = json.loads(action.text)
     name, arguments = re.split("[:/]", str(given.get("skill")))[-1].strip(), str(given.get("args") or "")
-    patterns = ("skills/*/SKILL.md", "skills/.*/SKILL.md", "commands/**/*.md")
+    patterns = ("skills/*/SKILL.md", "skills/.*/SKILL.md", "commands/*.md", "commands/*/*.md")
     folders = [claude_home(), *files_down_to(action.cwd, root, [".claude"])]
     paths = [path for folder in folders for path in matching_files(folder, patterns)]
     paths += matching_files(claude_home(), [f"plugins/cache/*/*/*/{pattern}" for pattern in patterns])
@@ -8242,13 +8245,7 @@ PROVIDERS = {
         resume=["--resume {id}"],
         instruction_files=claude_instructions,
         outer_instructions="CLAUDE.md",
-        unseen=(
-            "CLAUDE.md",
-            "CLAUDE.local.md",
-            ".claude/CLAUDE.md",
-            ".claude/rules/**/*.md",
-            ".claude/skills/*/SKILL.md",
-        ),
+        unseen=("CLAUDE.md", "CLAUDE.local.md", ".claude/CLAUDE.md", ".claude/rules/", ".claude/skills/*/SKILL.md"),
         skills_folders=[".claude/skills"],
         account=claude_account,
         servers=claude_servers,
@@ -8297,7 +8294,7 @@ PROVIDERS = {
         "OPENCODE|OPENCODE_PID",
         is_spare=True,
         instruction_files=opencode_instructions,
-        unseen=[f"{folder}/**/SKILL.md" for folder in OPENCODE_SKILLS],
+        unseen=[f"{folder}/{depth}SKILL.md" for folder in OPENCODE_SKILLS for depth in ("", "*/", "*/*/")],
         skills_folders=OPENCODE_SKILLS,
         install_folders=["~/.opencode/bin"],
         vendor="opencode",
@@ -18667,7 +18664,7 @@ async def answer_hook(payload: Json, owner: Owner | None = None) -> str:
 
 # ---- Serving each host -----------------------------------------------------------------------------------------------
 
-RARE_TOOLS = ("list_agents", "rate_agent", "notes", "orchestration-mode", "model-selection-mode")
+RARE_TOOLS = ("list_agents", "rate_agent", "notes", "kill_agent", "model-selection-mode")
 # Just under the time after which each host gives up on a call, unless `setup` has told it otherwise.
 WAIT_LIMITS_S = {"claude-code": DAY_S, "codex-mcp-client": 280.0, "gemini-cli-mcp-client": 570.0}
 

@@ -119,8 +119,8 @@ def test_the_outline_holds_each_part_to_its_rules(world, part, line, fault):
 
 def test_the_demo_runs(world, both):
     shown = succeed(world, sys.executable, REPOSITORY / "scripts/demo", "--inside")
-    assert "The winner is careful" in shown
-    assert "+    return sum(prices)" in shown
+    assert all(subject in shown.partition("$ git log")[2] for subject in ("Mend the total", "Add tax", "Add a README"))
+    assert "id_rsa [dangerous" in shown
 
 
 def test_a_lone_file_is_registered_to_start_from_its_bytecode_and_runs_nothing_of_the_projects(world, standin):

@@ -106,9 +106,8 @@ def test_codexs_shell_may_be_anywhere_on_path_but_not_in_the_workspace(world, in
     folders = [world.bin, world.project / "bin", world.root / "elsewhere"]
     os.environ["PATH"] += f":{folders[1]}"
     plan = product.loop.run(product.new_owner().planner().plan(product.Task("x", str(world.project))))
-    driver = product.CodexDriver(
-        product.conversation_options(plan, product.Journal("0" * 8), product.Route("codex", "", ""), [], {}, "")
-    )
+    options = product.conversation_options(plan, product.Journal("0" * 8), product.Route("codex", "", ""), [], {}, "")
+    driver = product.CodexDriver(product.loop.run(options))
     for number, folder in enumerate(folders):
         request = {"command": f"{folder}/bash -c \":;eval 'ls'\""}
         driver.receive({"id": number, "method": "item/commandExecution/requestApproval", "params": request})

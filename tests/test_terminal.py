@@ -41,10 +41,12 @@ def test_top_kills_only_the_agent_that_it_named(world, standin, host, terminal):
     top.press("x")
     top.shows("press x again to kill target")
     world.write("go", "")
-    eventually(lambda: top.screen().count("target") == 1)
+    top.shows("finished")
     top.press("x")
     top.shows("q quit")
     assert host.status("keeper") == "processing"
+    top.press("j")
+    eventually(lambda: any(line.startswith(">") and "keeper" in line for line in top.screen().splitlines()))
     top.press("x")
     top.shows("kill keeper")
     top.press("x")

@@ -263,9 +263,11 @@ def test_max_tokens_bounds_an_agent_on_any_provider(world, provider, host):
 def test_a_batchs_budget_stops_it_and_a_larger_one_goes_on(world, both, host, budget, larger):
     world.commit()
     world.configure(maxAgentsPerServer=3)
-    tasks = [appending(name, *[{"sh": "true"}] * 6) for name in "abcde"]
+    tasks = [appending(name, {"hold": "all"}, *[{"sh": "true"}] * 6) for name in "abcde"]
     tasks[1]["task_category"] = "coding"
-    batch = host.call("launch_agents", tasks=tasks, wait_s=100, **budget)["batch_id"]
+    batch = host.call("launch_agents", tasks=tasks, **budget)["batch_id"]
+    eventually(lambda: len(world.model.held) == 3)  # so that none is stopped before its edit, which a script skips
+    world.model.release("all")
     assert host.call("wait", agent_ids=[batch])["error"]["kind"] == "budget"
     assert 9 <= len(world.model.requests) <= 9 + 3
     assert [world.has(name) for name in "de"] == [False, False]

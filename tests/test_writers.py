@@ -308,7 +308,7 @@ def test_a_queued_agent_says_what_it_waits_for(world, standin, host):
     assert [host.call("poll_agent", agent_id=name)["doing"] for name in ("rival", "third", "later")] == [
         f"waiting: a is held by holder ({holder['agent_id']})",
         "waiting for a slot, under maxWriters",
-        f"waiting for {holder['agent_id']}, which it depends on",
+        "waiting for holder, which it depends on",
     ]
 
 
