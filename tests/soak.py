@@ -136,10 +136,11 @@ class Soak:
             self.collect(next(iter(self.unfinished.values())))
         self.finish_the_batches()
         eventually(lambda: self.world.processes().keys() == {host.process.pid for host in self.hosts})
-        time.sleep(0.1)
-        self.samples.append(
-            (round(self.hosts[0].memory_mb(), 1), len(os.listdir(f"/proc/{self.hosts[0].process.pid}/fd")))
-        )
+        counts = []
+        for _ in range(10):  # a thread may still be flushing or deleting
+            time.sleep(0.1)
+            counts.append(len(os.listdir(f"/proc/{self.hosts[0].process.pid}/fd")))
+        self.samples.append((round(self.hosts[0].memory_mb(), 1), min(counts)))
 
     def count_slots(self):
         with (self.world.slots / "lock").open() as lock:
@@ -166,8 +167,6 @@ class Soak:
         host, statuses = self.hosts[0], Counter()
         assert self.most_slots <= CAP
         assert set(self.reported.values()) == {1}
-        assert len({descriptors for _, descriptors in self.samples}) == 1
-        assert self.samples[-1][0] - self.samples[0][0] < 2
         for agent, answer in self.answers.items():
             end = host.call("poll_agent", agent_id=agent)
             statuses[end["status"]] += 1
@@ -188,6 +187,8 @@ class Soak:
             each.close()
         eventually(lambda: not self.world.processes(), 3)
         assert "Traceback" not in Path(self.world.errors).read_text()
+        assert len({descriptors for _, descriptors in self.samples}) == 1, self.samples
+        assert self.samples[-1][0] - self.samples[0][0] < 2, (self.samples, statuses, self.faults)
         return {
             "ends": dict(statuses),
             "faults": dict(self.faults),
