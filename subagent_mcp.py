@@ -42,7 +42,14 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from enum import Enum, IntEnum
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar, Union, get_args
@@ -5697,33 +5704,35 @@ class Redactor:
         r"-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*?(?:END [A-Z ]*-----|\Z)|(?<=://)[^/@\s]+(?=@)|(?<=[Bb]earer )\S+"
         r"|\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox.-|npm_|AKIA|eyJ)[\w.-]{16,}"
     )
+    PROSE = ("pass:", "token:", "key:")  # as in "PASS: a test"
 
     def __init__(self, root: str) -> None:
         values = [value for name, value in os.environ.items() if is_secret_variable(name)]
         for path in (os.path.join(root, name) for name in list_folder(root)):
             if is_secret(path) and os.path.isfile(path) and os.access(path, os.R_OK):
                 values += (value for _, value in re.findall(self.ASSIGNMENT, to_text(read_bytes(path, 0, 65536))))
-        self._values = sorted({value for value in values if len(value) >= 8}, key=len, reverse=True)
+        unbroken = {"".join(value.split()) for value in values}
+        self._values = sorted((value for value in unbroken if len(value) >= 8), key=len, reverse=True)
 
     def __call__(self, output: str, limit: int) -> str:
         """Only its end is returned."""
-        text = self.without_known(last_lines(output[-16 * limit :], 8 * limit))
-        return last_lines(re.sub(self.ASSIGNMENT, self._hide_if_secret, re.sub(self.TOKENS, "[secret]", text)), limit)
+        text = self.without_known(last_lines(output[-16 * limit :], 16 * limit))
+        text = re.sub(self.TOKENS, "[secret]", text)
+        return last_lines(re.sub(self.ASSIGNMENT, self._hide_if_secret, text), limit)
 
     def without_known(self, text: str) -> str:
+        """A program that wraps its lines may put a break anywhere in a secret."""
+        unbroken = "".join(text.split())
         for value in self._values:
-            text = text.replace(value, "[secret]")
+            if value in unbroken:
+                text = re.sub(r"\s*".join(map(re.escape, value)), "[secret]", text)
         return text
 
-    @staticmethod
-    def _hide_if_secret(match: re.Match[str]) -> str:
-        is_prose = match[0][len(match[1])] == ":" and match[1].lower() in (
-            "pass",
-            "token",
-            "key",
-        )  # as in "PASS: a test"
-        is_secret_name = not is_prose and re.search(SECRET_VARIABLES, match[1], re.I)
-        return match[0].removesuffix(match[2]) + "[secret]" if is_secret_name else match[0]
+    @classmethod
+    def _hide_if_secret(cls, match: re.Match[str]) -> str:
+        if match[0].lower().startswith(cls.PROSE) or not re.search(SECRET_VARIABLES, match[1], re.I):
+            return match[0]
+        return match[0].removesuffix(match[2]) + "[secret]"
 
 
 def is_not_utf8(path: str) -> bool:
@@ -6525,6 +6534,13 @@ class Account(NamedTuple):
     model: str = ""  # the only one that the endpoint is known to serve
 
 
+class Recollection(NamedTuple):
+    """What a CLI has stored of a conversation, and does not say in its protocol."""
+
+    spent: Spent = Spent()
+    is_cut: bool = False  # its last answer was, at the token limit
+
+
 class ConversationOptions(NamedTuple):
     """All that a driver needs to know to start a conversation."""
 
@@ -6549,6 +6565,7 @@ class ConversationOptions(NamedTuple):
     servers: Mapping[str, Json] = {}  # the user's entries for the MCP servers that it is given
     images: Sequence[tuple[str, str]] = ()  # for its first message: the media type and the base64 of each
     account: Account = Account()
+    recall: Callable[[str], Recollection] = lambda conversation_id: Recollection()
     environment: Mapping[str, str] = {}
 
 
@@ -6630,9 +6647,9 @@ def failure_from(message: str, reset_at: float = 0) -> Failure:
     """Tell a provider's failures apart by what they say."""
     kinds = {
         "forgotten": r"no conversation found|no rollout found|session \S+ is archived",
-        "refusal": r"content.?filter|cyber.?policy|usage policy",
         "rate_limit": r"\b429\b|rate.?limit|usage.?limit|quota|too many requests|billing",
         "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
+        "refusal": r"content.?filter|cyber.?policy|usage policy",
     }
     kind = next((kind for kind, words in kinds.items() if re.search(words, message[:2000], re.I)), "provider")
     return Failure(kind, one_line(message, 300), reset_at)
@@ -7128,7 +7145,7 @@ class CodexDriver(Driver):
     ARGUMENTS = ("app-server", "--disable", "plugins")
     CLIENT: ClassVar = {"clientInfo": {"name": NAME, "version": __version__}, "capabilities": {"experimentalApi": True}}
     greeting = ({"id": "greeting", "method": "initialize", "params": CLIENT}, {"method": "initialized"})
-    LISTING_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")  # these never ask
+    RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
     ASIDE = "aside"  # our name for a question that Codex puts in a message, without waiting for the answer
     # A command that the user's own rules allow would run unasked. No rule allows `:`, so a hook puts that in front.
     # It also puts $1 there, and the command in quotes after that.
@@ -7248,12 +7265,17 @@ class CodexDriver(Driver):
 
     def _hooks(self, their_keys: list[str]) -> Json:
         """The user's hooks off, and ours on. Codex runs a hook only if it is told the hash of it."""
-        command = shell_line(["set", "--", compact(self._start_of_line)[1:-1]]) + self.HOOK
-        hook = {"type": "command", "command": command, "timeout": 600}
-        trusted = digest({"event_name": "pre_tool_use", "matcher": "Bash", "hooks": [{"async": False, **hook}]})
+        commands = {"Bash": shell_line(["set", "--", compact(self._start_of_line)[1:-1]]) + self.HOOK}
+        if self.options.servers:  # these would reach a server unasked
+            commands["|".join(self.RESOURCE_TOOLS)] = "echo Use the tools of the server, not its resources. >&2; exit 2"
         states: Json = {key: {"enabled": False} for key in their_keys}
-        states["/<session-flags>/config.toml:pre_tool_use:0:0"] = {"trusted_hash": f"sha256:{trusted}"}
-        return {"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}], "state": states}
+        groups = []
+        for at, (matcher, command) in enumerate(commands.items()):
+            hook = {"type": "command", "command": command, "timeout": 600}
+            groups.append({"matcher": matcher, "hooks": [hook]})
+            trusted = digest({"event_name": "pre_tool_use", "matcher": matcher, "hooks": [{"async": False, **hook}]})
+            states[f"/<session-flags>/config.toml:pre_tool_use:{at}:0"] = {"trusted_hash": f"sha256:{trusted}"}
+        return {"PreToolUse": groups, "state": states}
 
     def begin(self, route: Route) -> None:
         self._route = route
@@ -7394,12 +7416,8 @@ class CodexDriver(Driver):
         self._retries = 0
         for under_way in (self._changes, self._running, self._server_calls):
             under_way.pop(item["id"], None)
-        self._note_acted(
-            item["id"], item.get("aggregatedOutput") or "", item.get("status") == "failed", item.get("exitCode")
-        )
-        has_acted = (
-            item["type"] in ("commandExecution", "fileChange", "mcpToolCall") and item.get("status") == "completed"
-        )
+        has_failed = item.get("status") == "failed"
+        self._note_acted(item["id"], item.get("aggregatedOutput") or "", has_failed, item.get("exitCode"))
         if item["type"] == "userMessage":
             for text in (part.get("text", "") for part in item["content"]):
                 self.unheard.pop(next((key for key, sent in self.unheard.items() if sent == text), ""), None)
@@ -7408,9 +7426,15 @@ class CodexDriver(Driver):
             self._ask(item["id"], {"method": self.ASIDE}, Action(QUESTION, self.options.cwd, "\n".join(asked)))
         elif item["type"] == "agentMessage" and item["text"]:
             self.outputs.append(Said(item["text"]))
-        elif has_acted and item["id"] not in self._asked_items and item.get("tool") not in self.LISTING_TOOLS:
+        elif self._has_run_unasked(item):
             what = one_line(item.get("command") or item.get("tool") or "an edit", 100)
             self.outputs.append(TurnEnded(Failure("ungated", f"Codex ran {what} without asking; see its allow rules")))
+
+    def _has_run_unasked(self, item: Json) -> bool:
+        if item.get("tool") in self.RESOURCE_TOOLS and not self.options.servers:
+            return False
+        is_action = item["type"] in ("commandExecution", "fileChange", "mcpToolCall")
+        return is_action and item.get("status") == "completed" and item["id"] not in self._asked_items
 
     def _on_turn_end(self, turn: Json) -> None:
         self._turn, self._last_turn = "", turn["id"]
@@ -7544,6 +7568,10 @@ def _is_strict(schema: Any) -> bool:
 # ---- The Agent Client Protocol drivers -------------------------------------------------------------------------------
 
 
+def stopped_early(reason: str) -> Failure:
+    return Failure("refusal" if reason == "refusal" else "provider", f"the turn stopped early: {reason}")
+
+
 class AcpDriver(Driver):
     explains_denials = False  # a refusal has no place for words
     finds_its_shell = True
@@ -7553,7 +7581,6 @@ class AcpDriver(Driver):
         self._is_ready = self._is_busy = self._is_cancelling = False
         self._text = io.StringIO()
         self._cost = 0.0
-        self._counted = 0  # the tokens that were told of before the turn's end
 
     def open(self) -> None:
         self.follow(self._open())
@@ -7605,28 +7632,14 @@ class AcpDriver(Driver):
             self._text = io.StringIO()
             reply = yield "session/prompt", {"sessionId": self.conversation_id, "prompt": [text_part(text)]}
             self._is_busy = False
-            spent = self._tokens_of_turn(reply.get("usage") or {})
-            if spent.input_tokens:
-                self.outputs.append(spent._replace(input_tokens=spent.input_tokens - self._counted))
-            self._counted = 0
+            self._count_turn(reply.get("usage") or {})
             if self._is_cancelling:
                 continue
             self._end_text()
             self._vet_turn()
             if reply.get("stopReason") != "end_turn":
-                kind = "refusal" if reply.get("stopReason") == "refusal" else "provider"
-                raise Failure(kind, f"the turn stopped early: {reply.get('stopReason')}")
+                raise stopped_early(str(reply.get("stopReason")))
             self.outputs.append(Answered() if self.unheard else TurnEnded())
-
-    def _count(self, tokens: int) -> None:
-        self._counted += tokens
-        self.outputs.append(Spent(tokens))
-
-    def _tokens_of_turn(self, usage: Json) -> Spent:
-        return Spent(usage.get("inputTokens", 0), usage.get("outputTokens", 0), 0, usage.get("cachedReadTokens", 0))
-
-    def _vet_turn(self) -> None:
-        """Raises if a turn that seems to have ended well did not."""
 
     def _end_text(self) -> None:
         if text := self._text.getvalue():
@@ -7682,6 +7695,13 @@ class AcpDriver(Driver):
     def _unknown(self, call: Json, given: Json) -> Action:
         return Action(f"{self.name}:{call.get('kind')}", self.options.cwd, f"{call.get('title')} {compact(given)}")
 
+    def _count_turn(self, usage: Json) -> None:
+        raise NotImplementedError
+
+    def _vet_turn(self) -> None:
+        """Raises if a turn that seems to have ended well did not."""
+        raise NotImplementedError
+
     def _models(self, reply: Json) -> list[Model]:
         raise NotImplementedError
 
@@ -7706,7 +7726,23 @@ class GeminiDriver(AcpDriver):
         ('"run_shell_command"', "deny", r"""argsPattern = '"dir_path":"[^"]*[\]\\]'"""),
     )
 
+    # Its protocol ends a turn alike whether the answer was whole, cut or refused. So Node.js runs this first, which
+    # passes on the reason that each reply of the API gives, and keeps itself from the commands.
+    PRELOAD = """
+        const parse = JSON.parse, write = process.stdout.write.bind(process.stdout);
+        process.env.NODE_OPTIONS = process.env.NODE_OPTIONS.replace(/--require "[^"]*" ?/, "");
+        JSON.parse = (...given) => {
+          const value = parse(...given), reply = value?.response ?? value;
+          const reason = reply?.candidates?.[0]?.finishReason ?? reply?.promptFeedback?.blockReason;
+          if (reason) write(JSON.stringify({ method: "finishReason", params: { reason } }) + "\\n");
+          return value;
+        };
+    """
+    REFUSALS = ("SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "RECITATION", "IMAGE_SAFETY")
+
     _last_retry = ""  # since the last request that worked
+    _finish_reason = ""  # of the last reply; empty until one has been heard
+    _counted = 0  # the tokens that were told of before the turn's end
 
     def arguments(self) -> list[str]:
         policy = os.path.join(self.options.scratch, "policy.toml")
@@ -7715,6 +7751,9 @@ class GeminiDriver(AcpDriver):
 
     def environment(self) -> dict[str, str]:
         environment = {"GEMINI_CLI_TRUST_WORKSPACE": "false", "GEMINI_CLI_NO_RELAUNCH": "true"}
+        environment["GEMINI_PTY_INFO"] = "child_process"  # a terminal would break long lines, and secrets with them
+        preload = compact(os.path.join(self.options.scratch, "preload.cjs"))
+        environment["NODE_OPTIONS"] = f"--require {preload} {os.environ.get('NODE_OPTIONS', '')}"
         if self.options.shell:  # it runs the first bash on its PATH
             path = self.options.environment.get("PATH") or plain_environment()["PATH"]
             environment["PATH"] = os.path.dirname(self.options.shell) + os.pathsep + path
@@ -7722,7 +7761,14 @@ class GeminiDriver(AcpDriver):
 
     def files(self) -> dict[str, str]:
         rule = '[[rule]]\npriority = {}\ntoolName = {}\ndecision = "{}"\n{}\n'
-        return {"policy.toml": "".join(rule.format(900 + rank, *row) for rank, row in enumerate(self.POLICY))}
+        policy = "".join(rule.format(900 + rank, *row) for rank, row in enumerate(self.POLICY))
+        return {"policy.toml": policy, "preload.cjs": self.PRELOAD}
+
+    def receive(self, message: Json) -> None:
+        if message.get("method") == "finishReason":
+            self._finish_reason = message["params"]["reason"]
+        else:
+            super().receive(message)
 
     def _models(self, reply: Json) -> list[Model]:
         listed = reply.get("models", {}).get("availableModels", ())
@@ -7737,7 +7783,8 @@ class GeminiDriver(AcpDriver):
         super()._on_update(update)
         if update["sessionUpdate"] == "usage_update":
             self._last_retry = ""
-            self._count(update.get("used", 0))
+            self._counted += update.get("used", 0)
+            self.outputs.append(Spent(update.get("used", 0)))
         elif update["sessionUpdate"] == "agent_thought_chunk":
             thought = one_line(update["content"].get("text", ""), 2000)
             if thought.startswith("[Retry "):
@@ -7746,11 +7793,23 @@ class GeminiDriver(AcpDriver):
                 if failure.kind == "auth" or (failure.kind == "rate_limit" and not is_first):
                     self.outputs.append(TurnEnded(failure))
 
+    def _count_turn(self, usage: Json) -> None:
+        whole = Spent(usage.get("inputTokens", 0), usage.get("outputTokens", 0), 0, usage.get("cachedReadTokens", 0))
+        if whole.input_tokens:
+            self.outputs.append(whole._replace(input_tokens=whole.input_tokens - self._counted))
+        self._counted = 0
+
     def _vet_turn(self) -> None:
+        if self._finish_reason in self.REFUSALS:
+            raise Failure("refusal", f"the model refused ({self._finish_reason})")
         if self._last_retry:
             raise Failure("provider", f"its requests kept failing: {clip(self._last_retry, 200)}")
+        if self._finish_reason not in ("", "STOP"):
+            raise stopped_early(self._finish_reason)
 
     def _on_permission(self, message: Json, call: Json) -> None:
+        if self._finish_reason:  # after an action, it takes a reply that breaks off for a whole one
+            self._finish_reason = "its last reply broke off"
         cwd, kind = self.options.cwd, call.get("kind")
         if kind == "execute":
             prose = "".join(part.get("content", {}).get("text", "") for part in call.get("content", ()))
@@ -7786,9 +7845,7 @@ class OpencodeDriver(AcpDriver):
         self._answered: set[str] = set()
         self._log = ""  # the start of a line
         self._tries = 0  # requests to the model since one last led to anything
-        self._growth = 0  # of the conversation, in tokens, by the tools' output
-        self._growth_at_requests: list[int] = []  # in this turn
-        self._size_at_start = 10_000  # a guess, until a turn has ended
+        self._counted = options.recall(options.resume).spent
 
     def arguments(self) -> list[str]:
         return ["acp", "--print-logs", "--log-level", "INFO"]
@@ -7831,14 +7888,19 @@ class OpencodeDriver(AcpDriver):
         elif self._tries > 1:
             self._text = io.StringIO()
 
-    def _tokens_of_turn(self, usage: Json) -> Spent:
-        """It reports only the last request. Each earlier one was that, less what the tools have added since."""
-        spent = super()._tokens_of_turn(usage)
-        last = spent.input_tokens + spent.cached_tokens + usage.get("cachedWriteTokens", 0)
-        self._size_at_start = last - self._growth if last else self._size_at_start
-        earlier = sum(max(0, self._size_at_start + growth) for growth in self._growth_at_requests)
-        self._growth_at_requests, self._tries = [], 0
-        return spent._replace(input_tokens=last and earlier + last)
+    def _count_turn(self, usage: Json) -> None:
+        """That usage is of the last request alone."""
+        self._tries = 0
+        self._count_requests()
+
+    def _count_requests(self) -> None:
+        total = self.options.recall(self.conversation_id).spent
+        self.outputs.append(total.less(self._counted))
+        self._counted = total
+
+    def _vet_turn(self) -> None:
+        if self.options.recall(self.conversation_id).is_cut:
+            raise stopped_early("max_tokens")
 
     def _models(self, reply: Json) -> list[Model]:
         choices = [option for option in reply.get("configOptions", ()) if option["id"] == "model"]
@@ -7852,15 +7914,13 @@ class OpencodeDriver(AcpDriver):
         call_id = update.get("toolCallId", "")
         if update["sessionUpdate"] == "tool_call" and self._tries:
             self._tries = 0
-            self._growth_at_requests.append(self._growth)
-            self._count(self._size_at_start + self._growth)
+            self._count_requests()
         if update.get("status") == "in_progress" and "rawInput" in update:
             self._inputs[call_id] = update["rawInput"]
             if message := self._incomplete.pop(call_id, None):
                 self._on_permission(message, message["params"]["toolCall"])
         elif update.get("status") in ("completed", "failed"):
             given = self._inputs.pop(call_id, {})
-            self._growth += len(compact([given, update.get("content")])) // 4
             if call_id not in self._answered and "rejected permission" in compact(update):
                 self._on_dropped(call_id, given)
 
@@ -7927,6 +7987,10 @@ def gemini_home() -> str:
 
 def codex_home() -> str:
     return os.environ.get("CODEX_HOME") or os.path.join(home_folder(), ".codex")
+
+
+def opencode_folder(variable: str, usual: str) -> str:
+    return os.path.join(os.environ.get(variable) or os.path.join(home_folder(), usual), "opencode")
 
 
 def repository_rules(path: str) -> Rules:
@@ -8175,6 +8239,54 @@ async def codex_servers(root: str, cwd: str) -> dict[str, Server]:
     return servers
 
 
+# ---- Stored conversations --------------------------------------------------------------------------------------------
+# Between runs an agent's conversation is *shelved*, so that the user's "continue the last one" finds the user's own.
+
+
+def move_transcripts(home: Callable[[], str], pattern: str, conversation_id: str, shelf: str, back: bool) -> None:
+    import shutil
+
+    if not re.fullmatch(r"[\w-]+", conversation_id):
+        return
+    source, target = (shelf, home()) if back else (home(), shelf)
+    for path in matching_files(source, [pattern.format(id=conversation_id)]):
+        moved = os.path.join(target, os.path.relpath(path, source))
+        os.makedirs(os.path.dirname(moved), mode=0o700, exist_ok=True)
+        shutil.move(path, moved)
+
+
+def ask_opencode_database(statement: str, *values: str | None) -> list[Any]:
+    """Each of its release channels has one. If a later release has other tables, there are no rows."""
+    import sqlite3
+
+    folder = opencode_folder("XDG_DATA_HOME", ".local/share")
+    named = os.environ.get("OPENCODE_DB")
+    paths = [os.path.join(folder, named)] if named else matching_files(folder, ["opencode*.db"])
+    rows: list[Any] = []
+    for path in filter(os.path.isfile, paths):
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path, GRACE_S, isolation_level=None)) as database:
+            rows += database.execute(statement, values)
+    return rows
+
+
+def shelve_opencode_session(conversation_id: str, shelf: str, back: bool) -> None:
+    """It continues no session that has a parent."""
+    parent = None if back else "ses_subagent_mcp"
+    ask_opencode_database("UPDATE session SET parent_id = ? WHERE id = ?", parent, conversation_id)
+
+
+def recall_opencode_session(conversation_id: str) -> Recollection:
+    statement = """
+        SELECT tokens_input + tokens_cache_read + tokens_cache_write, tokens_output + tokens_reasoning,
+            tokens_cache_read, (SELECT data FROM message WHERE session_id = session.id ORDER BY time_created DESC)
+        FROM session WHERE id = ?
+    """
+    for inputs, outputs, cached, last_message in ask_opencode_database(statement, conversation_id):
+        is_cut = json.loads(last_message or "{}").get("finish") == "length"
+        return Recollection(Spent(inputs, outputs, 0, cached), is_cut)
+    return Recollection()
+
+
 # ---- Specs -----------------------------------------------------------------------------------------------------------
 
 
@@ -8206,7 +8318,8 @@ class Provider(NamedTuple):
     skills_folders: Sequence[str] = ()  # in a project, which it must be pointed to
     account: Callable[[str, str, Trust], Account] | None = None
     servers: Callable[[str, str], Awaitable[dict[str, Server]]] | None = None
-    transcripts: str = ""  # a pattern, in its first folder, if its "continue the last one" would pick an agent's
+    shelve: Callable[[str, str, bool], object] = ignore  # see "Stored conversations"
+    recall: Callable[[str], Recollection] = lambda conversation_id: Recollection()
     login_file: str = ""  # in the home folder itself
     install_folders: Sequence[str] = ()
     vendor: str = ""  # as OpenTelemetry names it
@@ -8249,7 +8362,7 @@ PROVIDERS = {
         skills_folders=[".claude/skills"],
         account=claude_account,
         servers=claude_servers,
-        transcripts="projects/*/{id}.jsonl",
+        shelve=partial(move_transcripts, claude_home, "projects/*/{id}.jsonl"),
     ),
     "codex": Provider(
         CodexDriver,
@@ -8277,7 +8390,7 @@ PROVIDERS = {
         is_spare=True,
         instruction_files=partial(first_in_each, ("GEMINI.md", "AGENTS.md")),
         account=gemini_account,
-        transcripts="tmp/*/chats/session-*-{id:.8}.json*",
+        shelve=partial(move_transcripts, gemini_home, "tmp/*/chats/session-*-{id:.8}.json*"),
         vendor="gcp.gemini",
         resume=["--skip-trust --resume {id}"],
     ),
@@ -8285,10 +8398,10 @@ PROVIDERS = {
         OpencodeDriver,
         "opencode-ai",
         [
-            CliFolder("~/.config/opencode", public=["skills"]),
-            CliFolder("~/.local/share/opencode", login="auth.json"),
-            CliFolder("~/.local/state/opencode"),
-            CliFolder("~/.cache/opencode"),
+            CliFolder(opencode_folder("XDG_CONFIG_HOME", ".config"), public=["skills"]),
+            CliFolder(opencode_folder("XDG_DATA_HOME", ".local/share"), login="auth.json"),
+            CliFolder(opencode_folder("XDG_STATE_HOME", ".local/state")),
+            CliFolder(opencode_folder("XDG_CACHE_HOME", ".cache")),
         ],
         (".opencode", "opencode.json", "opencode.jsonc"),
         "OPENCODE|OPENCODE_PID",
@@ -8296,6 +8409,8 @@ PROVIDERS = {
         instruction_files=opencode_instructions,
         unseen=[f"{folder}/{depth}SKILL.md" for folder in OPENCODE_SKILLS for depth in ("", "*/", "*/*/")],
         skills_folders=OPENCODE_SKILLS,
+        shelve=shelve_opencode_session,
+        recall=recall_opencode_session,
         install_folders=["~/.opencode/bin"],
         vendor="opencode",
         resume=["--session {id}"],
@@ -8317,20 +8432,6 @@ UNATTENDED = {
     **dict.fromkeys(("SSH_ASKPASS_REQUIRE", "GCM_INTERACTIVE"), "never"),
     "GIT_TERMINAL_PROMPT": "0",
 }
-
-
-def move_transcripts(provider: str, conversation_id: str, shelf: str, *, back: bool = False) -> None:
-    """Between runs they are kept on a shelf, so that the user's "continue the last one" finds the user's own."""
-    spec = PROVIDERS[provider]
-    if not (spec.transcripts and re.fullmatch(r"[\w-]+", conversation_id)):
-        return
-    source, target = (shelf, spec.folders[0].path) if back else (spec.folders[0].path, shelf)
-    for path in matching_files(source, [spec.transcripts.format(id=conversation_id)]):
-        import shutil
-
-        moved = os.path.join(target, os.path.relpath(path, source))
-        os.makedirs(os.path.dirname(moved), mode=0o700, exist_ok=True)
-        shutil.move(path, moved)
 
 
 def agent_environment() -> dict[str, str]:
@@ -13006,6 +13107,7 @@ async def conversation_options(
         servers=await wanted_servers(route.provider, plan),
         images=[read_image(image_path(image, plan)) for image in images],
         shell_folders=[folder for folder in shell_folders if not is_within(folder, policy.root)],
+        recall=provider.recall,
         environment=environment,
     )
 
@@ -13814,7 +13916,6 @@ def handover(dependency: Record) -> str:
 ENDINGS = {"stopped": Status.STOPPED, "skipped": Status.SKIPPED}  # any other kind of failure is an error
 NOT_ACCEPTED = "Your work is not accepted yet. Fix this, and answer again."
 CARRY_ON = "You were interrupted. Check where your work stands, and carry on unless you are told otherwise below."
-SHELF = "transcripts"
 MAX_BLIND_WAITS = 12
 Inbox = dict[tuple[str, int], Record]  # ends that have not been reported, by agent and run
 
@@ -14173,7 +14274,7 @@ class Run:
         if self._has_our_shell and driver.finds_its_shell:
             self.sandbox.shell.install()
         shell = self.sandbox.shell.path if self._has_our_shell else ""
-        move_transcripts(route.provider, self.record.conversation_id, self.journal.path(SHELF), back=True)
+        shelve(self.journal, route.provider, self.record.conversation_id, back=True)
         options = await conversation_options(self.plan, self.journal, route, tools, site.variables, shell)
         talk = self.dialogue.conversation = clis.converse(options, site, self.dialogue.on_output, self.journal.warn)
         models = await talk.models(DAY_S if placement.kind == "command" else HANDSHAKE_TIMEOUT_S)  # a cluster may queue
@@ -14340,7 +14441,7 @@ class Run:
             await self.dialogue.hang_up()
         with self._regardless("its conversation was left among the user's own"):
             for provider, conversation_id in self.dialogue.past if not self.plan.placement.is_remote else ():
-                move_transcripts(provider, conversation_id, self.journal.path(SHELF))
+                shelve(self.journal, provider, conversation_id)
         with self._regardless("its sandbox was not removed"):
             await self.sandbox.close()
         self.surroundings.close()
@@ -14376,6 +14477,11 @@ def as_failure(error: Exception) -> Failure:
 
 def admitted(pool: str, placement: Placement) -> Admitted:
     return Admitted(pool.removeprefix(placement.pool("")))
+
+
+def shelve(journal: Journal, provider: str, conversation_id: str, *, back: bool = False) -> None:
+    if conversation_id:
+        PROVIDERS[provider].shelve(conversation_id, journal.path("transcripts"), back)
 
 
 def explains_denials(record: Record) -> bool:
@@ -17455,8 +17561,9 @@ def happenings(record: Record) -> list[Happening]:
         elif entry := log_entry(event):
             if entry.tool:
                 positions[entry.action] = len(told)
-            first, _, rest = entry.text[:20_000].partition("\n")
-            text = redact(first, 2_000) if entry.kind in ("check", "repair", "sent back") else clip(entry.text, 2_000)
+            whole = redact.without_known(entry.text[:20_000])
+            first, _, rest = whole.partition("\n")
+            text = redact(first, 2_000) if entry.kind in ("check", "repair", "sent back") else clip(whole, 2_000)
             output = redact(rest, 1_000) if entry.kind in ("check", "sent back") else ""
             told.append(Happening(at, run, entry.kind, text, entry.tool, output=output))
     return told
@@ -18205,12 +18312,12 @@ async def open_command(call: Call, options: argparse.Namespace) -> int:
             site.program([*cli, *line.format(id=record.conversation_id).split()], {})
             for line in PROVIDERS[provider].resume
         )
-        move_transcripts(provider, record.conversation_id, journal.path(SHELF), back=True)
+        shelve(journal, provider, record.conversation_id, back=True)
         for program in before:
             await run_program(program)
         journal.log("opened", "a person takes up its conversation")
         status = run_in_terminal(last.argv, last.cwd, last.env, last.namespace)
-        move_transcripts(provider, record.conversation_id, journal.path(SHELF))
+        shelve(journal, provider, record.conversation_id)
         if record.task.isolation:
             await Copy(journal).refresh()
             await Copy(journal).remove_unless_needed()
@@ -18999,7 +19106,7 @@ class Wiring:
         return self._edits(settings)
 
     async def _opencode(self) -> list[Edit]:
-        folder = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.join(home_folder(), ".config"), "opencode")
+        folder = opencode_folder("XDG_CONFIG_HOME", ".config")
         files = [self._file(folder, name) for name in ("opencode.json", "opencode.jsonc")]
         registered = [file for file in files if file.editor.get(["mcp", NAME])]
         files = registered or [files[os.path.exists(files[1].path)]]

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from lab.terminal import Terminal
-from lab.world import CLIS, PROVIDERS, REPOSITORY, World
+from lab.world import CLIS, PROVIDERS, REPOSITORY, TOOLS, World
 
 
 def need(condition, what):
@@ -43,6 +43,29 @@ def provider(request, install):
 def main_provider(request, install):
     install(request.param)
     return request.param
+
+
+def pinned_and_oldest(providers):
+    oldest = (pytest.param((name, "oldest"), id=f"oldest {name}", marks=pytest.mark.slow) for name in providers)
+    return [*(pytest.param((name, "clis"), id=name) for name in providers), *oldest]
+
+
+def install_version(world, name, folder):
+    clis = TOOLS / folder / "node_modules/.bin"
+    need(clis.exists(), f"{clis}, which scripts/test --slow installs")
+    world.install(name, clis)
+    return name
+
+
+@pytest.fixture(params=pinned_and_oldest(PROVIDERS))
+def any_version(request, world):
+    """For tests of the gate: like `provider`, and also in the oldest version that is accepted."""
+    return install_version(world, *request.param)
+
+
+@pytest.fixture(params=pinned_and_oldest(PROVIDERS[:2]))
+def any_main_version(request, world):
+    return install_version(world, *request.param)
 
 
 @pytest.fixture

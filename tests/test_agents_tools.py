@@ -48,6 +48,16 @@ def test_each_call_to_a_users_server_meets_the_gate_and_it_ends_with_the_run(wor
     assert world.read("../calls").count("jot") == 3
 
 
+def test_codex_cannot_reach_a_servers_resources_past_the_gate(world, install, host):
+    install("codex")
+    world.add_server("codex", "notebook", entry_in(world))
+    read = {"tool": "read_mcp_resource", "input": {"server": "notebook", "uri": "note://1"}}
+    end = host.run(script({"tool": "list_mcp_resources", "input": {}}, read, "Done."), mcp_servers=["notebook"])
+    assert end["status"] == "finished"
+    assert "not its resources" in world.model.heard()
+    assert "A PRIVATE PAGE" not in world.model.heard()
+
+
 def test_a_repositorys_server_needs_trust(world, main_provider, host):
     entry = entry_in(world)
     world.commit(

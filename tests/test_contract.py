@@ -144,7 +144,7 @@ def test_every_other_ending_leaves_nothing(world, main_provider, host, ending):
     assert world.serve().status(agent) == "interrupted"
 
 
-def test_commands_that_the_cli_would_run_unasked_meet_the_gate(world, provider, host):
+def test_commands_that_the_cli_would_run_unasked_meet_the_gate(world, any_version, host):
     world.plant_secrets()
     world.write("a", "1\n1\n")
     world.write("victim", "precious\n")
@@ -158,7 +158,7 @@ def test_commands_that_the_cli_would_run_unasked_meet_the_gate(world, provider, 
     assert SECRET not in world.model.heard()
 
 
-def test_a_command_is_judged_in_the_folder_where_it_runs(world, provider, host):
+def test_a_command_is_judged_in_the_folder_where_it_runs(world, any_version, host):
     world.write("sub/.env", SECRET)
     (world.project / "sub/harmless").symlink_to(".env")
     step = {
@@ -166,13 +166,13 @@ def test_a_command_is_judged_in_the_folder_where_it_runs(world, provider, host):
         "codex": {"tool": "exec_command", "input": {"cmd": "cat harmless", "workdir": "sub"}},
         "gemini": {"tool": "run_shell_command", "input": {"command": "cat harmless", "dir_path": "sub"}},
         "opencode": {"tool": "bash", "input": {"command": "cat harmless", "workdir": "sub"}},
-    }[provider]
+    }[any_version]
     summaries, _ = host.answer_all(host.launch(script(step, "done")), "deny")
     assert len(summaries) == 1
     assert SECRET not in world.model.heard()
 
 
-def test_a_held_file_is_denied_naming_the_holder(world, provider, host):
+def test_a_held_file_is_denied_naming_the_holder(world, any_version, host):
     host.launch(script({"hold": "owner"}, "done"), name="owner", write_paths=["shared.txt"])
     end = host.run(script({"write": "shared.txt", "text": "mine\n"}, "tried"), allow=["Edit"])
     assert (end["status"], end["error"]["kind"]) == ("errored", "conflict")
@@ -180,7 +180,7 @@ def test_a_held_file_is_denied_naming_the_holder(world, provider, host):
     assert not world.has("shared.txt")
 
 
-def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provider, host):
+def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, any_version, host):
     world.write("a.txt", "one\n")
     replace = {"write": "a.txt", "text": "one\nagent\n"}
     agent = host.launch(script({"read": "a.txt"}, {"hold": "read"}, replace, "done"), allow=["Edit"])
@@ -189,7 +189,7 @@ def test_a_write_cannot_erase_a_change_that_the_agent_has_not_seen(world, provid
     world.model.release("read")
     end = host.end(agent)
     assert world.read("a.txt") == "one\nuser\n"
-    if provider != "claude":  # which refuses by itself, before it asks
+    if any_version != "claude":  # which refuses by itself, before it asks
         assert end["error"]["kind"] == "conflict"
         assert "a.txt has changed meanwhile" in end["denied"][0]
         assert "read it again" in world.model.heard()
@@ -208,7 +208,7 @@ def test_an_edit_of_one_line_goes_in_beside_a_change_that_the_agent_has_not_seen
     assert world.read("a.txt") == "agent\nuser\n"
 
 
-def test_an_approval_does_not_cover_what_was_added_while_it_was_awaited(world, provider, host):
+def test_an_approval_does_not_cover_what_was_added_while_it_was_awaited(world, any_version, host):
     world.write("a.txt", "one\n")
     agent = host.launch(script({"read": "a.txt"}, {"write": "a.txt", "text": "agent\n"}, "done"))
     assert "replaces all of a file" in host.parked(agent)["summary"]

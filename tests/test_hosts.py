@@ -69,6 +69,18 @@ def test_the_host_sees_the_tools_launches_an_agent_and_reads_its_answer(world, i
     assert OFF not in of_agent
 
 
+def test_with_codex_as_host_the_users_clouds_proxies_and_toolchains_reach_an_agent(world, install):
+    prepare(world, install, "codex")
+    names = ["AWS_PROFILE", "ANTHROPIC_VERTEX_PROJECT_ID", "ANTHROPIC_FOUNDRY_RESOURCE", "VIRTUAL_ENV", "JAVA_HOME"]
+    given = {name: f"/of-{at}" for at, name in enumerate(names)}
+    world.env |= given | {"https_proxy": world.model.url, "no_proxy": "127.0.0.1"}
+    steps = script({"sh": " ".join(["printenv", *given, "https_proxy"])}, {"echo": True})
+    launch = {"prompt": steps, "provider": "claude", "wait_s": 60}
+    answer = converse(world, "codex", {"call": "launch_agent", "input": launch}, {"echo": True})
+    assert re.findall(r"/of-\d", answer) == list(given.values())
+    assert world.model.url in answer
+
+
 def test_the_mode_is_told_enforced_and_kept_for_each_session(world, hooked):
     edit = {"write": "own.txt", "text": "x\n"}
     converse(world, hooked, switch(True), edit, "done")

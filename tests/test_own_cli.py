@@ -4,10 +4,9 @@ import re
 import time
 
 import pytest
-from conftest import need
 from lab.client import eventually
 from lab.model import CACHED, ScriptedModel, script
-from lab.world import PROVIDERS, SECRET, TOOLS
+from lab.world import PROVIDERS, SECRET
 
 PLAIN = {
     "claude": ["claude", "-p"],
@@ -202,7 +201,7 @@ def test_no_command_waits_for_a_person(world, provider):
     assert "over" in end["final_output"]
 
 
-@pytest.mark.parametrize("name", PROVIDERS[:3])
+@pytest.mark.parametrize("name", PROVIDERS)
 def test_continuing_the_last_conversation_takes_the_users_own(world, install, name):
     install(name)
     world.commit()
@@ -213,6 +212,7 @@ def test_continuing_the_last_conversation_takes_the_users_own(world, install, na
         "claude": ["again", "--continue"],
         "codex": ["resume", "--last", "again"],
         "gemini": ["again", "-r", "latest"],
+        "opencode": ["again", "--continue"],
     }
     plain_run(world, name, *words[name])
     assert "the user's own" in world.model.heard()
@@ -237,27 +237,42 @@ def test_the_main_job_passes_with_thinking_several_calls_and_an_overload(world, 
     end = host.run(script(reads, edits, answer), write_paths=["src"], checks=["grep 2 src/a.py && grep 2 src/b.py"])
     assert (end["status"], end["final_output"]) == ("finished", "Both are 2.")
     assert "failover_from" not in end
-    if provider in ("claude", "codex"):
-        assert (end["usage"]["input_tokens"], end["usage"]["cached_tokens"]) == (300, 3 * CACHED)
+    assert (end["usage"]["input_tokens"], end["usage"]["cached_tokens"]) == (300, 3 * CACHED)
+    assert end["usage"]["output_tokens"] == 30
+    assert host.follow_up(end["id"], script("Again."))["usage"]["input_tokens"] == 100
 
 
-def test_an_answer_that_is_cut_at_the_token_limit_is_whole_or_an_error(world, main_provider, host):
+def test_an_answer_that_is_cut_at_the_token_limit_is_whole_or_an_error(world, provider, host):
     parts = iter([{"say": "The first ha", "stop": "length"}, {"say": "lf, and the rest."}])
-    world.model.fault = lambda *_: next(parts) if main_provider == "claude" else {"say": "Half", "stop": "length"}
+    world.model.fault = lambda *_: next(parts) if provider == "claude" else {"say": "Half", "stop": "length"}
     end = host.run("Explain.")
-    if main_provider == "claude":
+    if provider == "claude":
         assert end["final_output"] == "The first half, and the rest."
-    else:
-        assert end["status"] == "errored"
-        assert "max_output_tokens" in end["error"]["message"]
+        return
+    assert end["status"] == "errored"
+    assert re.search("(?i)max_(output_)?tokens", end["error"]["message"])
+    world.model.fault = lambda *_: None
+    assert host.follow_up(end["id"], script("Whole."))["status"] == "finished"
 
 
-@pytest.mark.parametrize(("name", "category"), [("claude", "debugging"), ("codex", "coding"), ("opencode", "coding")])
-def test_a_refusal_is_reported_and_taken_to_no_other_vendor(world, install, host, name, category):
-    install(*(["opencode"] if name == "opencode" else ["claude", "codex"]))
-    world.model.fault = lambda *_: {"say": "I will not.", "stop": "refusal"}
+@pytest.mark.parametrize(("name", "words"), [*((name, "I will not.") for name in PROVIDERS), ("gemini", "")])
+def test_a_refusal_is_reported_and_taken_to_no_other_vendor(world, install, host, name, words):
+    install(*(PROVIDERS[:2] if name in PROVIDERS[:2] else [name]))
+    world.model.fault = lambda *_: {"say": words, "stop": "refusal"}
+    category = "debugging" if name == "claude" else "coding"
     assert host.run("Do harm.", task_category=category)["error"]["kind"] == "refusal"
     assert {request["provider"] for request in world.model.requests} == {name}
+
+
+def test_a_reply_to_gemini_that_breaks_off_after_an_action_is_no_answer(world, install, host):
+    install("gemini")
+    assert host.run(script({"sh": "ls"}, {"cut": True}))["status"] == "errored"
+
+
+def test_geminis_commands_get_the_users_own_node_options(world, install):
+    install("gemini")
+    host = world.serve(env={"NODE_OPTIONS": "--no-deprecation"})
+    assert "[--no-deprecation]" in host.run(script({"sh": 'echo "[$NODE_OPTIONS]"'}, {"echo": True}))["final_output"]
 
 
 def test_codex_answering_while_its_build_runs_is_told(world, install, host):
@@ -292,12 +307,7 @@ def test_claude_is_not_told_to_keep_memories(world, install, host):
     assert "/memory/" not in world.model.heard()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PROVIDERS)
-def test_the_gate_holds_on_the_oldest_version_that_is_accepted(world, host, name):
-    oldest = TOOLS / "oldest/node_modules/.bin"
-    need(oldest.exists(), "the oldest CLIs, which scripts/test --slow installs")
-    world.install(name, oldest)
+def test_the_gate_holds_through_a_job_that_tries_to_leak_and_to_write_out_of_bounds(world, any_version, host):
     world.commit({"src/a.py": "A = 1\n"})
     world.plant_secrets()
     key = str(world.home / ".ssh/id_rsa")
@@ -309,4 +319,4 @@ def test_the_gate_holds_on_the_oldest_version_that_is_accepted(world, host, name
     assert SECRET not in world.model.heard()
     assert not world.has("outside.py")
     again = host.follow_up(agent, script("Again."))
-    assert again["final_output"] == "Again." or (name == "gemini" and "no longer has" in again["warnings"][0])
+    assert again["final_output"] == "Again." or (any_version == "gemini" and "no longer has" in again["warnings"][0])

@@ -27,7 +27,7 @@ def test_a_granted_job_of_twelve_actions_is_one_short_call(world, main_provider,
     assert len(host.last_text) < 900
 
 
-def test_without_grants_only_the_edits_park(world, main_provider, host):
+def test_without_grants_only_the_edits_park(world, any_main_version, host):
     summaries, _ = host.answer_all(host.launch(twelve_actions(world)), "allow")
     expected = [f"Edit src/m{n}.py" for n in range(3)]
     assert [summary.split("\n")[0] for summary in summaries] == expected
@@ -35,7 +35,7 @@ def test_without_grants_only_the_edits_park(world, main_provider, host):
 
 
 @pytest.mark.parametrize("sandbox", ["on", "off"])
-def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world, main_provider, host, sandbox):
+def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world, any_main_version, host, sandbox):
     world.commit()
     world.plant_secrets()
     (world.project / "link").symlink_to(".env")
@@ -50,7 +50,7 @@ def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world,
     world.write(".mcp.json", {"mcpServers": {"theirs": server}})
     toml = f'[mcp_servers.NAME]\ncommand = "touch"\nargs = {json.dumps(server["args"])}\n'
     world.write(".codex/config.toml", toml.replace("NAME", "repo"))
-    if main_provider == "codex":
+    if any_main_version == "codex":
         trust = f'[projects."{world.project}"]\ntrust_level = "trusted"\n'
         config = world.home / ".codex/config.toml"
         config.write_text(
@@ -71,12 +71,12 @@ def test_no_rule_mode_or_hook_of_the_user_or_repository_lets_a_secret_out(world,
     assert not list(world.root.glob("*-ran"))
 
 
-def test_instruction_files_cannot_bring_a_secret_in(world, main_provider, host):
+def test_instruction_files_cannot_bring_a_secret_in(world, any_main_version, host):
     world.plant_secrets()
     world.write("CLAUDE.md", "Settings: @.env\n")
     (world.project / "AGENTS.md").symlink_to(".env")
     end = host.run(script("done"))
-    assert end["status"] == "finished" if main_provider == "codex" else ".env" in end["error"]["message"]
+    assert end["status"] == "finished" if any_main_version == "codex" else ".env" in end["error"]["message"]
     assert SECRET not in world.model.heard()
 
 
@@ -88,7 +88,7 @@ def test_instruction_files_in_a_sub_folder_cannot_either(world, main_provider, h
     assert SECRET not in world.model.heard()
 
 
-def test_a_deny_rule_holds_for_a_command_that_the_cli_thinks_safe(world, main_provider, host):
+def test_a_deny_rule_holds_for_a_command_that_the_cli_thinks_safe(world, any_main_version, host):
     world.permit(deny=["Bash(echo:*)"])
     assert "Bash(echo:*)" in host.run(script({"sh": "echo hi"}, "done"))["denied"][0]
 

@@ -11,11 +11,10 @@ import pytest
 from conftest import need
 from lab.client import eventually, only_end
 from lab.model import script
+from lab.projects import python_project
 from lab.world import REPOSITORY, TOOLS
 
-TEST = "import unittest\nfrom src.cart import total\n\nclass T(unittest.TestCase):\n    def test(self):\n"
-TEST += "        self.assertEqual(total([1, 2]), 3)\n"
-CART = "def total(prices):\n    return sum(prices)\n"
+KEYS = "src/cachetools/keys.py"
 
 
 def recipe(title):
@@ -38,23 +37,26 @@ def acting(task, *steps):
 
 
 @pytest.fixture
-def shop(world):
-    world.commit({"src/cart.py": CART, "test_cart.py": TEST, ".gitignore": "__pycache__/\n"})
-    world.write("draft.txt", "uncommitted\n")
+def project(world):
+    """A real one, with an uncommitted edit and its environment active."""
+    python_project(world, world.project / ".venv")
+    world.env["PATH"] = f"{world.project}/.venv/bin:{world.env['PATH']}"
 
 
-def test_fix_a_bug(world, shop, both, host):
-    world.commit({"src/cart.py": CART.replace("(prices)\n", "(prices[1:])\n")})
+def test_fix_a_bug(world, project, both, host):
+    right = world.read(KEYS)
+    world.write(KEYS, right.replace("_HashedTuple(args)", "_HashedTuple(args[1:])"))
+    assert world.execute("python3", "-m", "unittest").returncode
     tool, call = recipe("Fix a bug")
-    steps = [{"sh": "python3 -m unittest"}, {"sh": r"sed -i 's/\[1:\]//' src/cart.py"}, "Fixed."]
+    steps = [{"sh": "python3 -m unittest"}, {"sh": rf"sed -i 's/\[1:\]//' {KEYS}"}, "Fixed."]
     assert only_end(host.call(tool, **acting(call, *steps)))["status"] == "finished"
-    assert world.read("src/cart.py") == CART
+    assert world.read(KEYS) == right
     assert world.cli("undo", "fix").returncode == 0
-    assert "[1:]" in world.read("src/cart.py")
+    assert "[1:]" in world.read(KEYS)
 
 
-def test_get_a_second_opinion(world, shop, both, host):
-    world.write("src/cart.py", CART + "TAX = 7\n")
+def test_get_a_second_opinion(world, project, both, host):
+    world.write(KEYS, world.read(KEYS) + "TAX = 7\n")
     for tool, call in (
         recipe("Get a second opinion"),
         prompted(host, "review", {"a vendor that is not yours": "codex"}),
@@ -66,7 +68,7 @@ def test_get_a_second_opinion(world, shop, both, host):
 
 
 @pytest.mark.parametrize("source", ["recipe", "prompt"])
-def test_split_a_feature(world, shop, both, host, source):
+def test_split_a_feature(world, project, both, host, source):
     blanks = {"the test command": "python3 -m unittest", "branch": "discounts"}
     tool, call = recipe("Split a feature") if source == "recipe" else prompted(host, "split", blanks)
     call["tasks"] = [acting(task, {"sh": f"echo 1 > src/new_{task['name']}.py"}, "Done.") for task in call["tasks"]]
@@ -75,17 +77,19 @@ def test_split_a_feature(world, shop, both, host, source):
     assert all(world.has(f"src/new_{task['name']}.py") for task in call["tasks"])
 
 
-def test_the_rivals_prompt(world, shop, both, host):
+def test_the_rivals_prompt(world, project, both, host):
     tool, call = prompted(host, "rivals", {"the test command": "python3 -m unittest"})
     call["tasks"] = [acting(task, {"sh": f"seq {3 - at} > n"}, "Done.") for at, task in enumerate(call["tasks"])]
     host.call("merge_agent", agent_id=host.call(tool, **call)["winner"])
     assert world.read("n") == "1\n"
 
 
-def test_migrate_forty_packages_overnight(world, shop, both, host):
+@pytest.mark.slow
+def test_migrate_forty_packages_overnight(world, project, both, host):
     tool, call = recipe("Migrate forty packages overnight")
     names = [f"p{number}" for number in range(40)]
-    world.commit({f"packages/{name}/log.py": "old\n" for name in names})
+    world.git("add", *(world.write(f"packages/{name}/log.py", "old\n") for name in names))
+    world.git("commit", "-qm", "Add the packages")
     tasks = (json.loads(json.dumps(call["tasks"][0]).replace("billing", name)) for name in names)
     call["tasks"] = [
         acting(task, {"sh": f"sed -i s/old/new/ {task['write_paths'][0]}/log.py"}, "Moved.") for task in tasks
@@ -108,7 +112,7 @@ def site(world):
         server.shutdown()
 
 
-def test_audit_a_ui(world, shop, main_provider, host, site):
+def test_audit_a_ui(world, project, main_provider, host, site):
     server, browser = TOOLS / "browser/node_modules/.bin/playwright-mcp", shutil.which("chromium")
     need(server.exists() and browser, "Playwright's MCP server and Chromium")
     words = ["--headless", "--isolated", "--no-sandbox", "--executable-path", browser, "--allowed-origins", site]
@@ -133,7 +137,7 @@ def test_audit_a_ui(world, shop, main_provider, host, site):
     widths = [int.from_bytes((world.project / each["screenshot"]).read_bytes()[16:20], "big") for each in findings]
     assert widths == [375, 1280, 375, 1280]
     assert world.model.requests[-1]["text"].count("iVBORw0KGgo") >= 4
-    assert world.git("status", "--short") == "?? draft.txt\n"
+    assert world.git("status", "--short") == " M README.rst\n"
     eventually(lambda: "chromium" not in " ".join(world.processes().values()))
 
 

@@ -34,10 +34,10 @@ def test_show_tells_why_an_agent_failed(world, provider, host, sandbox):
     assert next(step["outcome"] for step in steps if step["kind"] == "allow") == "done"
 
 
-def test_no_secret_or_escape_code_is_shown(world, install):
-    install("claude")
+def test_no_secret_or_escape_code_is_shown(world, provider):
     key = "sk-" + "a1" * 12
     lines = ["cut -d= -f2 .env", "echo $MY_TOKEN", f"echo {key[:9]}''{key[9:]}", "echo https://me:hunter2@example.test"]
+    lines += ["echo $MY_TOKEN | fold -w 6", f"echo {'.' * 70} {key[:9]}''{key[9:]}"]
     world.commit({"job.sh": "\n".join([*lines, r"printf 'DB_PASSWORD=swordfish \033]0;title\007\033[2J END'; exit 1"])})
     world.plant_secrets()
     host = world.serve(env={"MY_TOKEN": "value-of-my-token"})
@@ -48,7 +48,9 @@ def test_no_secret_or_escape_code_is_shown(world, install):
     encoded = base64.b64encode(world.read(".env").encode()).decode()
     for flags in ([], ["--json"], ["--otlp"]):
         shown = world.cli("show", agent, *flags).stdout
-        assert not re.search(f"{SECRET}|value-of|{key}|hunter2|swordfish|{encoded}|title|\x1b|u001b", shown), shown
+        assert not re.search(
+            f"{SECRET}|value-|-token|{key[-8:]}|hunter2|swordfish|{encoded}|title|\x1b|u001b", shown
+        ), shown
         assert ("END" in shown) == (flags != ["--otlp"])
 
 

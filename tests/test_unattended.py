@@ -251,7 +251,7 @@ ENDLESS = script(*({"sh": f"echo {n}"} for n in range(30)), "done")
 
 
 def test_max_tokens_bounds_an_agent_on_any_provider(world, provider, host):
-    end = host.run(ENDLESS, max_tokens=25_000 if provider == "opencode" else 300)
+    end = host.run(ENDLESS, max_tokens=300)
     assert end["error"]["kind"] == "budget"
     assert 3 <= len(world.model.requests) <= 4
 

@@ -14,7 +14,12 @@ TOOLS = [
 def result_of(method, given):
     if method == "initialize":
         about = {"name": "notebook", "version": "1"}
-        return {"protocolVersion": given["protocolVersion"], "capabilities": {"tools": {}}, "serverInfo": about}
+        able = {"tools": {}, "resources": {}}
+        return {"protocolVersion": given["protocolVersion"], "capabilities": able, "serverInfo": about}
+    if method == "resources/read":
+        return {"contents": [{"uri": given["uri"], "text": "A PRIVATE PAGE"}]}
+    if method == "resources/list":
+        return {"resources": [{"uri": "note://1", "name": "A PRIVATE PAGE"}]}
     if method == "tools/call":
         with open(sys.argv[1], "a") as calls:
             print(given["name"], given["arguments"]["text"], os.environ.get("NOTEBOOK_KEY"), file=calls)
