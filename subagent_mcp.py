@@ -52,7 +52,7 @@ from contextlib import (
 )
 from enum import Enum, IntEnum
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypeVar, Union, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypedDict, TypeVar, Union, get_args
 
 if TYPE_CHECKING:
     import argparse
@@ -286,6 +286,10 @@ def abridged(names: Sequence[str], limit: int) -> list[str]:
     if len(shown) < len(names):
         shown.append(f"… {len(names) - len(shown)} more")
     return shown
+
+
+def short_list(names: Sequence[str], limit: int) -> str:
+    return ", ".join(abridged(names, limit))
 
 
 def without_empty(fields: Json) -> Json:
@@ -590,10 +594,12 @@ def one_of(*choices: str) -> Json:
 
 def canonical(value: Any) -> str:
     """Equal for values that JSON Schema takes as equal: 1 and 1.0 are, 0 and false are not."""
-    plain = json.loads(
-        json.dumps(value), parse_float=lambda text: int(float(text)) if float(text).is_integer() else float(text)
-    )
-    return json.dumps(plain, sort_keys=True)
+
+    def parse_float(text: str) -> float:
+        number = float(text)
+        return int(number) if number.is_integer() else number
+
+    return json.dumps(json.loads(json.dumps(value), parse_float=parse_float), sort_keys=True)
 
 
 def is_multiple(value: float, step: float) -> bool:
@@ -687,8 +693,8 @@ def vet_schema(schema: Json) -> None:
                 pending += part
             if isinstance(part, (bool, list)):
                 continue
-            for word in part.keys() - SCHEMA_WORDS:
-                raise Error(f"output_schema: {word!r} is not supported{suggestion(word, SCHEMA_WORDS)}")
+            if unknown := sorted(part.keys() - SCHEMA_WORDS):
+                raise Error(f"output_schema: {unknown[0]!r} is not supported{suggestion(unknown[0], SCHEMA_WORDS)}")
             samples: list[Any] = [0, "", [], {"": 0}]
             for sample in samples:
                 list(_problems(sample, part, schema, ()))
@@ -1959,14 +1965,10 @@ def _delete_entry(path: str) -> None:
         os.unlink(path)
 
 
-async def empty_trash() -> None:
-    await delete_tree(trash_folder())
-
-
 async def finish_deleting() -> None:
     """A command exits next, which would leave what it threw away on the disk."""
-    if _doomed:
-        await empty_trash()
+    while _doomed:
+        await sleep(0.001)
 
 
 # ---- Streams ---------------------------------------------------------------------------------------------------------
@@ -2095,7 +2097,8 @@ class Refused(Error):
 
     def __init__(self, error: Any) -> None:
         super().__init__(error.get("message") if isinstance(error, dict) else error)
-        self.code = error.get("code") if isinstance(error, dict) else None
+        code = error.get("code") if isinstance(error, dict) else None
+        self.with_code = f"{self} ({code})" if code else str(self)
 
 
 class Peer:
@@ -2260,8 +2263,8 @@ async def flush_to_disk(*paths: str) -> None:
         await Stream(in_thread(flush), ignore).closed
     finally:
         done.resolve(None)
-    for error in errors:
-        raise error
+    if errors:
+        raise errors[0]
 
 
 async def compute_aside(work: Callable[[], str], seconds: float) -> str:
@@ -2435,6 +2438,10 @@ class Task(NamedTuple):
     outer_profile: str = ""
     origin: str = ""
 
+    @property
+    def is_remote(self) -> bool:
+        return self.placement not in ("", "sandbox")
+
 
 class Placement(NamedTuple):
     """Where an agent and its checks run. With no name, that is here."""
@@ -2513,6 +2520,17 @@ class WorkState(str, Enum):
     UNDONE = "undone"
 
 
+class Redo(TypedDict, total=False):
+    files: list[str]
+    patch: str  # the file that has the agent's earlier work
+
+
+class PastMerge(TypedDict):
+    way_back: Sequence[str]  # the step that undoes it
+    start: str
+    along: list[str]  # the dependencies whose work went in with it
+
+
 class Work:
     """What an agent has changed, as trees in its store."""
 
@@ -2537,7 +2555,7 @@ class Work:
         self.passed_over: list[str] = []  # files that git put back or removed
         self.tangled: list[str] = []  # files in which its changes cannot be told from the user's
         self.conflicts: list[str] = []  # files that stopped the last merge
-        self.redo: Json = {}  # after that, until it has answered: those `files`, and the `patch` that has its work
+        self.redo: Redo = {}  # what it must do again after that, until it has answered
         self.way_back: Sequence[str] = ()  # while a merge is under way: the step that undoes it
         self.passed = ""  # the files on which its checks last passed
         self.message = ""  # for its commit
@@ -2550,15 +2568,18 @@ class Work:
         self.has_won = False  # against its rivals
         self.private: dict[str, int] = {}  # the modes of deleted files that not everyone could read
         self.merged_from: list[str] = []  # the `start` of each that was merged
-        self.merges: list[Json] = []  # for undo: each one's `way_back`, `start`, and the dependencies that went `along`
+        self.merges: list[PastMerge] = []  # for undo
         self.git = ""  # the git folder of a real worktree, which version 0.2 made
 
     def changed(self, fields: Json) -> Work:
-        """A copy that shares nothing with this one."""
         work = Work()
-        vars(work).update(json.loads(json.dumps(vars(self) | fields)))
+        vars(work).update(vars(self), **fields)
         work.state = WorkState(work.state)
         return work
+
+    def copy(self) -> Work:
+        """It shares nothing with this one, and is as it would come back from a journal."""
+        return self.changed(json.loads(json.dumps(vars(self))))
 
     @property
     def awaits_merge(self) -> bool:
@@ -4376,9 +4397,9 @@ def study_git(name: str, words: Sequence[str], effect: Effect) -> bool:
         known = Arguments(words, GIT_LOCAL_CHANGES[verb])
         reads_no_file = set(known.values("-F")) <= {"-"}
         effect.is_local_git = plain and known.understood and reads_no_file and not _in_planted_repository(effect.cwd)
-    elif verb in ("push", "send-pack") and (
-        not plain or verb != "push" or any(w.startswith("--no-veri") for w in words)
-    ):
+    elif verb == "push":
+        effect.skips_push_hook = not plain or any(word.startswith("--no-veri") for word in words)
+    elif verb == "send-pack":
         effect.skips_push_hook = True
     return False
 
@@ -4451,9 +4472,8 @@ def _study_git_change(verb: str, words: Sequence[str], arguments: Arguments, eff
     }
     effect.rewrites_tree = verb in GIT_REWRITES and not leaves_files_alone.get(verb)
     if verb == "clean" and effect.rewrites_tree:
-        effect.cleans += effect.paths(
-            ["."] if has("-e", "--exclude") or "*" in "".join(operands) else operands or ["."]
-        )
+        names_its_files = operands and not has("-e", "--exclude") and "*" not in "".join(operands)
+        effect.cleans += effect.paths(operands if names_its_files else ["."])
     if verb in ("mv", "rm") and not has("--cached"):
         effect.note_writes(operands)
         if verb == "rm" and has("-r"):
@@ -5052,9 +5072,8 @@ class LineStudy:
         understood = self._study(name, texts[1:], effect, command, piped=piped)
         effect.is_plain &= not settings and folder in SYSTEM_FOLDERS
         effect.is_local_git &= effect.is_plain
-        effect.skips_push_hook |= (
-            bool(settings) and name == "git" and "push" in texts and "GIT_CONFIG" in "".join(settings)
-        )
+        if name == "git" and "push" in texts and "GIT_CONFIG" in "".join(settings):
+            effect.skips_push_hook = True
         if not understood or settings or folder not in SYSTEM_FOLDERS:
             effect.kind = max(effect.kind, Kind.OPAQUE)
             note_known_facts(plain[:4096] + (" " + command.document.text[:4096] if command.document else ""), effect)
@@ -5294,6 +5313,10 @@ class Rules(NamedTuple):
     deny: tuple[Rule, ...] = ()
     folders: tuple[str, ...] = ()  # readable, beside the workspace
     skipped: tuple[str, ...] = ()  # why, for each of another program's rules that it would pass over too
+
+    @property
+    def restrictions(self) -> tuple[Rule, ...]:
+        return self.deny + self.ask
 
     def plus(self, other: Rules) -> Rules:
         return Rules(*(getattr(self, field) + getattr(other, field) for field in self._fields))
@@ -5581,13 +5604,18 @@ class Policy(NamedTuple):
     sandbox: Confinement | None = None
     layers: Mapping[str, str] = {}  # for each overlaid folder, the one that takes its changes
 
+    @property
+    def permissions(self) -> tuple[Rule, ...]:
+        return self.grants + self.rules.allow
+
     def covering(self, rules: Iterable[Rule], tool: str, path: str) -> Rule | None:
         paths = [path]
         if self.origin and is_within(path, self.root):  # a rule may name the checkout by its full path
             paths.append(self.origin + path[len(self.root) :])
-        return next(
-            (rule for rule in rules for each in paths if rule.covers_path(tool, each, self.cwd, self.root)), None
-        )
+        for rule in rules:
+            if any(rule.covers_path(tool, each, self.cwd, self.root) for each in paths):
+                return rule
+        return None
 
     def is_overlaid(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.overlays)
@@ -5651,20 +5679,20 @@ class Policy(NamedTuple):
 
     @property
     def closes_paths(self) -> bool:
-        return any(rule.covers_tool("Read") for rule in (*self.rules.deny, *self.rules.ask))
+        return any(rule.covers_tool("Read") for rule in self.rules.restrictions)
 
     def is_restricted(self, path: str, tool: str) -> bool:
-        return bool(self.covering((rule for rule in (*self.rules.deny, *self.rules.ask) if rule.detail), tool, path))
+        return bool(self.covering((rule for rule in self.rules.restrictions if rule.detail), tool, path))
 
     def names_secret(self, path: str, tool: str, command: str = "") -> bool:
         """Whether some grant is for this secret by name, and not merely for a wide pattern that takes it in."""
         name = os.path.basename(path)
-        for rule in (*self.grants, *self.rules.allow):
+        for rule in self.permissions:
             last = rule.detail.rpartition("/")[2]
             by_name = last == name or bool(re.fullmatch(SECRET_NAMES, last.replace("*", "")))
-            if (by_name and self.covering([rule], tool, path)) or (
-                name in re.split(r"[\s/=:]", rule.detail) and rule.covers_text("Bash", command)
-            ):
+            if by_name and self.covering([rule], tool, path):
+                return True
+            if name in re.split(r"[\s/=:]", rule.detail) and rule.covers_text("Bash", command):
                 return True
         return tool == "Edit" and path in self.write_paths
 
@@ -5920,7 +5948,7 @@ class EffectJudge:
 
     def _by_grant_or_nature(self) -> Ruling:
         effect, policy = self._effect, self._policy
-        grants = (*policy.grants, *policy.rules.allow)
+        grants = policy.permissions
         if effect.kind is Kind.UNREADABLE and not self._is_confined:
             return Ruling(Level.ASK, f"cannot be read: {effect.doubt}")
         rule = self._named_by(rule for rule in grants if effect.kind < Kind.UNREADABLE or not rule.detail)
@@ -5996,7 +6024,7 @@ def _by_rules_for_the_line(line: str, verdict: Verdict, policy: Policy) -> Verdi
     for rules, level in ((policy.rules.deny, Level.DENY), (policy.rules.ask, Level.GUARDED)):
         if level > verdict.level and (rule := next((each for each in rules if each.covers_text("Bash", line)), None)):
             return verdict._replace(level=level, reason=f"matched by {rule}")
-    exact = (rule for rule in (*policy.grants, *policy.rules.allow) if (rule.tool, rule.detail) == ("Bash", line))
+    exact = (rule for rule in policy.permissions if (rule.tool, rule.detail) == ("Bash", line))
     if verdict.level <= Level.ASK and (rule := next(exact, None)):
         return Verdict(Level.ALLOW, f"allowed by {rule}", verdict.effects, Reach.GRANTED)
     return verdict
@@ -6096,7 +6124,7 @@ def editable_places(policy: Policy) -> list[str]:
     if policy.write_paths:
         return list(policy.write_paths)
     places = [policy.root] if policy.origin else []
-    for rule in (*policy.grants, *policy.rules.allow):
+    for rule in policy.permissions:
         if rule.covers_tool("Edit"):
             places += rule.places(policy.cwd, policy.root) if rule.detail else [policy.root]
     return places
@@ -6157,10 +6185,10 @@ def reaches(search: Search, hazard: Hazard) -> bool:
 
     def includes(pattern: str) -> bool:
         options = expand_braces(Word(pattern, pattern))
-        return bool(re.search(r"[\[\\]", pattern)) or any(
-            not option.known or fnmatch.fnmatchcase(name.lower(), option.text.rpartition("/")[2].lower() or "*")
-            for option in options
-        )
+        if re.search(r"[\[\\]", pattern) or not all(option.known for option in options):
+            return True
+        last_steps = (option.text.rpartition("/")[2] or "*" for option in options)
+        return any(fnmatch.fnmatchcase(name.lower(), step.lower()) for step in last_steps)
 
     *folders, name = shown_path(hazard.path, search.folder).split(os.sep)
     hidden = any(step.startswith(".") for step in (*folders, name))
@@ -6725,9 +6753,7 @@ class Driver:
         except StopIteration:
             pass
         except Refused as refusal:
-            self.outputs.append(
-                TurnEnded(failure_from(f"{refusal} ({refusal.code})" if refusal.code else str(refusal)))
-            )
+            self.outputs.append(TurnEnded(failure_from(refusal.with_code)))
         except Failure as failure:
             self.outputs.append(TurnEnded(failure))
         else:
@@ -6815,6 +6841,7 @@ class ClaudeDriver(Driver):
         self._cost: float | None = None
         self._counted: dict[str, Spent] = {}  # this turn's model requests, as first told
         self._is_cut = False  # its latest text was, at the token limit
+        self._configs = self._make_configs()
         self._started_with = self._alias(options.route)
         if options.account.model and options.route.model in TIERS:
             self._started_with = Route(self.name, options.account.model)
@@ -6827,9 +6854,7 @@ class ClaudeDriver(Driver):
     def arguments(self) -> list[str]:
         options, route = self.options, self._started_with
         folders = (*options.outer_folders, *folders_down_to(options.cwd, options.root))
-        # Keys stay off the command line. With none to keep, there is no file, which another machine would lack.
-        configs = {flag: compact(config) for flag, config in self._configs().items()}
-        configs |= {flag: os.path.join(options.scratch, flag) for flag in self.files()}
+        configs = self._configs | {flag: os.path.join(options.scratch, flag) for flag in self.files()}
         flags = {
             "--input-format": "stream-json",
             "--output-format": "stream-json",
@@ -6850,17 +6875,22 @@ class ClaudeDriver(Driver):
             *(f"--plugin-dir={os.path.join(options.scratch, os.path.dirname(link))}" for link in self.links()),
         ]
 
-    def _configs(self) -> Json:
+    def _make_configs(self) -> dict[str, str]:
+        """By flag."""
         options = self.options
         settings = {**options.account.settings, "disableAllHooks": True, "disableSkillShellExecution": True}
         if options.shell:  # our sandbox cannot start inside its own
             settings["sandbox"] = {"enabled": False}
-        servers = dict(options.servers) | ({self.SERVER: {"type": "sdk", "name": self.SERVER}} if options.tools else {})
-        return without_empty({"settings": settings, "mcp-config": servers and {"mcpServers": servers}})
+        configs, servers = {"settings": compact(settings)}, dict(options.servers)
+        if options.tools:
+            servers[self.SERVER] = {"type": "sdk", "name": self.SERVER}
+        if servers:
+            configs["mcp-config"] = compact({"mcpServers": servers})
+        return configs
 
     def files(self) -> dict[str, str]:
-        has_keys = self.options.account.settings or self.options.servers
-        return {flag: compact(config) for flag, config in self._configs().items() if has_keys}
+        """Keys stay off the command line. With none to keep, there is no file, which another machine would lack."""
+        return self._configs if self.options.account.settings or self.options.servers else {}
 
     def links(self) -> dict[str, str]:
         """Without the project's settings, it finds the project's skills only as plugins."""
@@ -7019,10 +7049,9 @@ class ClaudeDriver(Driver):
 
     @staticmethod
     def _tokens(usage: Json) -> Spent:
-        fresh, cached, stored = (
-            usage.get(f"{kind}input_tokens") or 0 for kind in ("", "cache_read_", "cache_creation_")
-        )
-        return Spent(fresh + cached + stored, usage.get("output_tokens") or 0, 0, cached)
+        cached = usage.get("cache_read_input_tokens") or 0
+        others = (usage.get("input_tokens") or 0) + (usage.get("cache_creation_input_tokens") or 0)
+        return Spent(cached + others, usage.get("output_tokens") or 0, 0, cached)
 
     def _on_result(self, result: Json) -> None:
         whole, counted = self._tokens(result.get("usage") or {}), sum_spent(*self._counted.values())
@@ -7441,9 +7470,8 @@ class CodexDriver(Driver):
         was_interrupting = self._is_interrupting
         self._is_interrupting = False
         if turn["status"] != "completed" and not was_interrupting:
-            self.outputs.append(
-                TurnEnded(self._failure(turn.get("error") or {"message": f"the turn {turn['status']}"}))
-            )
+            error = turn.get("error") or {"message": f"the turn {turn['status']}"}
+            self.outputs.append(TurnEnded(self._failure(error)))
             return
         if turn["status"] != "completed":
             self._queued.clear()
@@ -7453,18 +7481,17 @@ class CodexDriver(Driver):
 
     def _on_request(self, message: Json, method: str, given: Json) -> None:
         cwd = given.get("cwd") or self.options.cwd
-        self._asked_items.add(given.get("itemId", ""))
+        item = given.get("itemId", "")
+        self._asked_items.add(item)
         if self._last_tokens and not self._advance:  # it tells of a request only after its actions: late for a budget
             self._advance = self._last_tokens
             self.outputs.append(Spent(self._advance))
         if method == "item/tool/call":
             self._call(message["id"], message, given["tool"], given["arguments"])
         elif method == "item/commandExecution/requestApproval":
-            self._ask(message["id"], message, self._command(given, cwd), given.get("itemId", ""))
+            self._ask(message["id"], message, self._command(given, cwd), item)
         elif method == "item/fileChange/requestApproval":
-            self._ask(
-                message["id"], message, self._edit(self._changes.get(given["itemId"], []), cwd), given.get("itemId", "")
-            )
+            self._ask(message["id"], message, self._edit(self._changes.get(item, []), cwd), item)
         elif method == "mcpServer/elicitation/request":
             self._on_server_call(message, given["serverName"], given.get("_meta") or {})
         elif method == "item/tool/requestUserInput":
@@ -7488,12 +7515,17 @@ class CodexDriver(Driver):
         self._ask(message["id"], message, action, call["id"])
 
     def _edit(self, changes: list[Json], cwd: str) -> Action:
-        paths = (path for change in changes for path in (change["path"], change["kind"].get("move_path")) if path)
-        added = (change["path"] for change in changes if change["kind"].get("type") == "add")
+        paths, added, gone = [], [], []
+        for change in changes:
+            path, kind = change["path"], change["kind"]
+            paths.append(path)
+            if kind.get("move_path"):
+                paths.append(kind["move_path"])
+            if kind.get("type") == "add":
+                added.append(path)
+            if kind.get("type") == "delete" or kind.get("move_path"):
+                gone.append(path)
         preview = clip("\n".join(map(self._preview, changes)), 600)
-        gone = (
-            each["path"] for each in changes if each["kind"].get("type") == "delete" or each["kind"].get("move_path")
-        )
         return Action("Edit", cwd, paths=tuple(paths), preview=preview, overwrites=tuple(added), removes=tuple(gone))
 
     @staticmethod
@@ -7593,7 +7625,7 @@ class AcpDriver(Driver):
             try:
                 reply = yield "session/load", {**place, "sessionId": self.options.resume}
             except Refused as error:
-                if failure_from(f"{error} ({error.code})").kind != "provider":
+                if failure_from(error.with_code).kind != "provider":
                     raise
                 raise Failure("forgotten", one_line(f"cannot load the session: {error}", 300)) from None
         else:
@@ -8656,9 +8688,7 @@ class Survey:
 
     def _list(self, folder: str) -> Findings:
         policy, found = self._policy, Findings()
-        has_rules = any(
-            rule.detail and rule.tool in ("Read", "Edit") for rule in (*policy.rules.deny, *policy.rules.ask)
-        )
+        has_rules = any(rule.detail and rule.tool in ("Read", "Edit") for rule in policy.rules.restrictions)
         with os.scandir(folder) as entries:
             for entry in entries:
                 name, path = entry.name, entry.path
@@ -8668,11 +8698,8 @@ class Survey:
                 if has_rules and policy.is_restricted(path, "Read"):
                     found.closed.append(path)
                     continue
-                if (
-                    name in policy.settings_names
-                    or name in OBEYED
-                    or (has_rules and policy.is_restricted(path, "Edit"))
-                ):
+                is_obeyed = name in policy.settings_names or name in OBEYED
+                if is_obeyed or (has_rules and policy.is_restricted(path, "Edit")):
                     found.frozen.append(path)
                 if not entry.is_dir(follow_symlinks=False):
                     if may_be_secret(name):
@@ -8730,6 +8757,13 @@ class Layout:
     def __init__(self) -> None:
         self.views: dict[str, View] = {}
         self.links: dict[str, str] = {}  # those that lead to what is shown
+        self._is_link = lru_cache(maxsize=None)(os.path.islink)  # most paths share their first steps
+
+    def _real(self, path: str) -> str:
+        return os.path.realpath(path) if self._is_indirect(path) else path
+
+    def _is_indirect(self, path: str) -> bool:
+        return path != os.path.normpath(path) or "//" in path or any(map(self._is_link, (*parent_names(path), path)))
 
     def _entry_for(self, path: str) -> str:
         while path not in self.views and path != "/":
@@ -8755,19 +8789,22 @@ class Layout:
     def limit(self, path: str, view: View) -> None:
         """Folders above it become mount points too, or renaming one would take it out from under its limit."""
         is_shown = self.view_at(path).access >= Access.READ and self._entry_for(path) != SCRATCH
-        if is_shown and self.view_at(path).access > view.access:
-            self.views[path] = view
-            for folder in parent_names(path)[1:]:
-                if self.view_at(folder) == View(Access.WRITE):
-                    self.views[folder] = View(Access.WRITE)
+        if not is_shown or self.view_at(path).access <= view.access:
+            return
+        self.views[path] = view
+        around = self.view_at("/")
+        for folder in parent_names(path)[1:]:
+            around = self.views.get(folder, around)
+            if around == View(Access.WRITE):
+                self.views[folder] = around
 
     def hide(self, path: str, access: Access = Access.HIDDEN) -> None:
         if os.path.exists(path):
-            self.limit(os.path.realpath(path), View(access))
+            self.limit(self._real(path), View(access))
 
     def freeze(self, path: str) -> None:
         if os.path.exists(path):
-            real = os.path.realpath(path)
+            real = self._real(path)
             self._forget_inside(real, View(Access.WRITE))
             self.limit(real, View(Access.READ))
 
@@ -8784,10 +8821,12 @@ class Layout:
 
     def _follow(self, path: str, depth: int = 0) -> str:
         """The real path. The links on the way are noted."""
+        if not self._is_indirect(path):
+            return path
         current = ""
         for name in filter(None, path.split("/")):
             current = os.path.normpath(f"{current}/{name}").rstrip("/")
-            if os.path.islink(current) and depth < 20:
+            if self._is_link(current) and depth < 20:
                 self.links[current] = os.readlink(current)
                 current = self._follow(os.path.join(os.path.dirname(current), self.links[current]), depth + 1)
         return current or "/"
@@ -8867,8 +8906,8 @@ _hide_secrets_but() {{
   shopt -s nocasematch
   for _name in $(compgen -e); do
     [[ " $* " == *" $_name "* ]] && continue
-    case $_name in {suspects}) [[ $_name =~ $_names ]] && unset "$_name" ;; esac
-    [[ ${{!_name}} == ????????* && ${{!_name}} =~ $_values ]] && export "$_name="
+    case $_name in {suspect_names}) [[ $_name =~ $_names ]] && unset "$_name" ;; esac
+    case ${{!_name}} in {suspect_values}) [[ ${{!_name}} =~ $_values ]] && export "$_name=" ;; esac
     while [[ ${{!_name}} == *@* && ${{!_name}} =~ $_login ]]; do
       export "$_name=${{!_name/"${{BASH_REMATCH[0]}}"/://}}"
     done
@@ -8952,8 +8991,10 @@ class Shell:
             remove_folder(self._folder)  # a server that was killed may have left some
             bash = os.path.realpath(find_program("bash", program_folders()) or "/bin/bash")
             patterns = {"names": SECRET_VARIABLES, "values": SECRET_VALUES, "login": LOGIN_IN_URL}
-            # Bash compiles a pattern at each use, so only a name with the start of one of its words is tried.
-            patterns["suspects"] = "|".join(f"*{word[:3]}*" for word in re.findall("[A-Z]{3,}", SECRET_VARIABLES))
+            # Bash compiles a pattern at each use, so only a text with the start of one of its words is tried.
+            for kind in ("names", "values"):
+                words = re.findall("(?<![a-z[])[A-Za-z]{2,}", patterns[kind])
+                patterns[f"suspect_{kind}"] = "|".join(f"*{word[:3]}*" for word in words)
             script = SHELL.format(bash=bash, private=" ".join(PRIVATE_VARIABLES), **patterns)
             write_file(self.path, os.fsencode(script), mode=0o700)
             self._bash = bash
@@ -9337,7 +9378,7 @@ class LayoutMaker:
                 layout.views[scratch_top(folder)] = View(Access.READ if is_wide else Access.HIDDEN)
         for folder in (*policy.own_files, *([] if is_wide else [policy.home])):
             layout.hide(folder)
-        granted = [rule for rule in (*policy.grants, *policy.rules.allow) if rule.tool == "Read" and rule.detail]
+        granted = [rule for rule in policy.permissions if rule.tool == "Read" and rule.detail]
         places = [place for rule in granted for place in rule.places(policy.cwd, self._root)]
         for path in filter(os.path.exists, (*self._tools, *policy.rules.folders, *places, *bounds.opens)):
             if not path.startswith(("/dev/", "/proc/")) and not policy.is_store(path) and path != SCRATCH:
@@ -9467,7 +9508,7 @@ class LayoutMaker:
             for folder in folders:
                 settings += [os.path.join(folder, name) for name in GIT_SETTINGS]
                 settings += matching_files(folder, ("modules/*/config", "worktrees/*/commondir"))
-        restrictions = [rule for rule in (*policy.rules.deny, *policy.rules.ask) if rule.tool == "Edit"]
+        restrictions = [rule for rule in policy.rules.restrictions if rule.tool == "Edit"]
         for rule in restrictions:
             if rule.detail:
                 settings += filter(lambda place: place not in bounds.writes, rule.places(policy.cwd, self._root))
@@ -9495,7 +9536,7 @@ class LayoutMaker:
                 layout.hide(path)
         for path in listening_sockets():
             layout.hide(path, Access.CLOSED)
-        closing = [rule for rule in (*policy.rules.deny, *policy.rules.ask) if rule.tool == "Read" and rule.detail]
+        closing = [rule for rule in policy.rules.restrictions if rule.tool == "Read" and rule.detail]
         places = [place for rule in closing for place in rule.places(policy.cwd, self._root)]
         for path in {*found.closed, *(place for place in places if policy.is_restricted(place, "Read"))}:
             is_named = any(is_within(opened, path) for opened in bounds.opens)
@@ -9523,9 +9564,8 @@ class LayoutMaker:
         if not os.path.isfile(file) or not is_secret(file):
             return
         changed = os.stat(file).st_mtime
-        is_made_by_it = is_within(path, self._root) and any(
-            began <= changed <= ended for began, ended in self._spans.values()
-        )
+        is_from_a_command = any(began <= changed <= ended for began, ended in self._spans.values())
+        is_made_by_it = is_from_a_command and is_within(path, self._root)
         is_granted = policy.names_secret(path, "Read") or policy.names_secret(path, "Edit")
         mask = ""
         if not (is_made_by_it or is_granted or await self._git_tracks(path)):
@@ -9536,10 +9576,10 @@ class LayoutMaker:
     async def _git_tracks(self, path: str) -> bool:
         """In a copy the user's repository is asked, as the agent can change its own."""
         if path not in self._is_tracked:
-            is_in_a_copy = self.policy.origin and is_within(path, self._root)
-            self._is_tracked[path] = await is_tracked(
-                self.policy.origin + path[len(self._root) :] if is_in_a_copy else path
-            )
+            users = path
+            if self.policy.origin and is_within(path, self._root):
+                users = self.policy.origin + path[len(self._root) :]
+            self._is_tracked[path] = await is_tracked(users)
         return self._is_tracked[path]
 
 
@@ -9558,9 +9598,8 @@ async def sandbox_fault() -> str:
         make_folder(root)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             ways_out = (": <../hidden", ": >../escaped", f": </dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
-            line = (
-                "".join(f"({way}) 2>/dev/null && echo it does not confine && exit 1; " for way in ways_out) + ": >made"
-            )
+            tries = [f"({way}) 2>/dev/null && echo it does not confine && exit 1" for way in ways_out]
+            line = "; ".join([*tries, ": >made"])
             bounds = Bounds(Reach.UNASKED, has_network=False, runs_programs=False, writes=[os.path.join(root, "made")])
             async with sandbox.check(line, bounds) as argv:
                 outcome = await run_program(Program(argv, root, plain_environment(), is_simple=True), timeout=30)
@@ -9916,22 +9955,17 @@ class Change(NamedTuple):
 
 
 async def parse_entries(listing: str) -> dict[str, Entry]:
-    """Reads the output of `git ls-files --stage -z`."""
+    """Reads the output of `git ls-files --stage -z`, or of `git ls-tree -z`, which has the id last."""
     entries = {}
     async for row in paced(split_names(listing)):
         head, _, name = row.partition("\t")
-        mode, object_id, _ = head.split()
-        entries[name] = Entry(mode, object_id)
+        mode, *others = head.split()
+        entries[name] = Entry(mode, max(others, key=len))
     return entries
 
 
 async def tree_entries(git: Git, tree: str) -> dict[str, Entry]:
-    entries = {}
-    async for row in paced(split_names(await git("ls-tree", "-r", "-z", "--full-tree", tree))):
-        head, _, name = row.partition("\t")
-        mode, _, object_id = head.split()
-        entries[name] = Entry(mode, object_id)
-    return entries
+    return await parse_entries(await git("ls-tree", "-r", "-z", "--full-tree", tree))
 
 
 async def parse_changes(listing: str) -> list[Change]:
@@ -11357,9 +11391,8 @@ class Furnisher:
         environments = [source]
         if os.path.basename(source) != "node_modules":  # tox, direnv and pixi keep theirs further down
             environments += map(os.path.dirname, matching_files(source, ["*/pyvenv.cfg"]))
-            environments += (
-                path.rpartition("conda-meta")[0] for path in matching_files(source, ["*/*/conda-meta/history"])
-            )
+            for path in matching_files(source, ["*/*/conda-meta/history"]):
+                environments.append(path.rpartition("conda-meta")[0])
         for environment in environments:
             async for path in paced([*matching_files(environment, PATH_RECORDS), *editable_records(environment)]):
                 self._rewrite(path, os.path.join(target, shown_path(path, source)))
@@ -11459,13 +11492,13 @@ class Changeset:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.record = journal.record
-        self.work = self.record.work.changed({})  # a draft, until it is saved
+        self.work = self.record.work.copy()  # a draft, until it is saved
         self.checkout = self.record.project
         self.store = Store(journal.path("store"), self.checkout)
 
     def save(self) -> None:
         saved = vars(self.record.work)
-        draft = vars(self.work.changed({}))
+        draft = vars(self.work.copy())
         if fields := {name: value for name, value in draft.items() if value != saved.get(name)}:
             self.journal.add(WorkChanged(fields))
 
@@ -11636,7 +11669,7 @@ class Copy(Changeset):
             ),
             "not counted as changes, since git put them back or removed them": self.work.passed_over,
         }
-        return [f"{text}: {', '.join(abridged(names, 10))}" for text, names in texts.items() if names]
+        return [f"{text}: {short_list(names, 10)}" for text, names in texts.items() if names]
 
     @property
     def _keep(self) -> str:
@@ -11762,7 +11795,7 @@ class Copy(Changeset):
                 emptied.append(change)
         if emptied:
             await Landing(self.store, self.path).carry_out(known, emptied)
-            names = ", ".join(abridged([change.path for change in emptied], 10))
+            names = short_list([change.path for change in emptied], 10)
             self.journal.warn(f"these files of its worktree were found empty, and were restored: {names}")
 
     async def write_draft(self, path: str) -> None:
@@ -11838,10 +11871,10 @@ class Copy(Changeset):
             raise Error(f"the worktree of {label} is gone, and its work was never captured")
         if work.redo:
             raise Error(f"{label} has not yet redone its work in {work.redo['files'][0]}; send it a message first")
-        for name in await self.unapproved_secrets():
-            raise Error(f"{name} may hold secrets, so it is not merged; have the agent remove it, or discard")
-        for name in work.repositories:
-            raise Error(f"{name} is a git repository of its own, which cannot be merged; see {self.path}")
+        if secrets := await self.unapproved_secrets():
+            raise Error(f"{secrets[0]} may hold secrets, so it is not merged; have the agent remove it, or discard")
+        if names := work.repositories:
+            raise Error(f"{names[0]} is a git repository of its own, which cannot be merged; see {self.path}")
         if work.tangled:
             raise Clash(work.tangled)
 
@@ -11929,7 +11962,9 @@ class CopyMaker(Copy):
             raise Error(f"the checkout {self.checkout} has been moved or deleted; put it back")
         earlier, self.path = work, copy_path(record.id, self.checkout)
         lasting = {name: vars(work)[name] for name in ("merged_from", "merges", "private", "landed_as", "has_won")}
-        self.work = Work().changed(lasting | {"branch": self._branch, "message": work.message if has_work else ""})
+        self.work = (
+            Work().changed(lasting | {"branch": self._branch, "message": work.message if has_work else ""}).copy()
+        )
         is_first = not (has_work or work.merged_from)  # later work is redone on what the user has
         commit = record.task.base_commit if is_first else ""
         if self._branch:
@@ -12050,9 +12085,8 @@ class CopyMaker(Copy):
         """Whether the user has merged the branch that this work landed on."""
         if work.state is not WorkState.LANDED:
             return False
-        return (
-            await self._repository("").git.attempt("merge-base", "--is-ancestor", work.landed_as, "HEAD")
-        ).status == 0
+        outcome = await self._repository("").git.attempt("merge-base", "--is-ancestor", work.landed_as, "HEAD")
+        return outcome.status == 0
 
     async def _stage(self, changes: Iterable[Change]) -> None:
         names = join_names(change.path for change in changes if not self.nested_holder(change.path))
@@ -12300,9 +12334,9 @@ async def edits_to_tests(store: Store, step: Step) -> list[TestEdit]:
             if old == new:
                 continue
             original = await store.write(entry.mode, os.fsencode(old))
-        is_new_test &= bool(re.fullmatch(TEST_FILES, path) or path.endswith(".rs")) and not re.fullmatch(
-            TEST_SETTINGS, path
-        )
+        may_hold_tests = re.fullmatch(TEST_FILES, path) or path.endswith(".rs")
+        if not may_hold_tests or re.fullmatch(TEST_SETTINGS, path):
+            is_new_test = False
         words = added_words("" if is_new_test else old or "\n", new) if entry != ABSENT else None
         if words is not None and is_new_test:
             words = words.union(re.findall(r"\w+", os.path.basename(path)))
@@ -12314,9 +12348,8 @@ def needs_added_tests(failed: Checked, edits: Sequence[TestEdit]) -> bool:
     """Whether a check may have failed only because the new tests were taken away."""
     named = set(re.findall(r"\w{4,}", failed.command)) - {"pytest", "unittest", "jest", "test", "tests"}
     is_named = any(part in word for edit in edits for word in edit.added_words or () for part in named)
-    return is_named or bool(
-        re.search(r"(?i)coverage.{0,40}(fail|not (met|reached))|no tests|Ran 0 tests|/ 0 selected", failed.output)
-    )
+    too_few_tests = r"(?i)coverage.{0,40}(fail|not (met|reached))|no tests|Ran 0 tests|/ 0 selected"
+    return is_named or bool(re.search(too_few_tests, failed.output))
 
 
 # ---- Work in place ---------------------------------------------------------------------------------------------------
@@ -12429,9 +12462,8 @@ class Tracker(Changeset):
         if has_run_programs:
             places = {self._name(place) for scope in under_way if scope.runs_programs for place in scope.places}
             possible = [each for each in changes if not places.isdisjoint((".", each.path, *parent_names(each.path)))]
-            own |= await self._written_by_programs(
-                possible, newly_named.union(map(self._name, foreign | self._foreign))
-            )
+            not_its_own = newly_named.union(map(self._name, foreign | self._foreign))
+            own |= await self._written_by_programs(possible, not_its_own)
         others = {change.path: change.new for change in changes if change.path not in own}
         await self._advance(last, seen, [change for change in changes if change.path in own], others)
         self._seen = seen
@@ -12455,9 +12487,8 @@ class Tracker(Changeset):
         """At a run's first snapshot: the files that earlier runs changed, which may be ones that git ignores."""
         if self._seen or self.work.state is not WorkState.APPLIED:
             return set()
-        return {
-            each.path for each in await self.store.changes(self.work.base, self.work.tree) if not each.new.is_stand_in
-        }
+        changes = await self.store.changes(self.work.base, self.work.tree)
+        return {change.path for change in changes if not change.new.is_stand_in}
 
     async def _advance(self, last: str, seen: str, own: Sequence[Change], others: Mapping[str, Entry]) -> None:
         work = self.work
@@ -12691,14 +12722,12 @@ def granting(policy: Policy, task: Task, profiles: Sequence[Profile] = ()) -> Po
 
 
 def widened(task: Task, granted: Granted) -> Task:
+    """Refuses grants that would not do what their giver expects."""
     may_edit = any(parse_rule(text, "allow").covers_tool("Edit") for text in task.allow)
     if granted.write_paths and may_edit and not (task.write_paths or task.isolation or task.read_only):
         raise Error("write_paths would take away what its Edit rules grant; add another such rule to allow")
-    if (
-        task.read_only
-        and not granted.write_paths
-        and any(parse_rule(text, "allow").tool == "Edit" for text in granted.allow)
-    ):
+    grants_edits = any(parse_rule(text, "allow").tool == "Edit" for text in granted.allow)
+    if task.read_only and grants_edits and not granted.write_paths:
         raise Error("it is read_only; to let it edit, give write_paths")
     return granted.widen(task)
 
@@ -12913,9 +12942,8 @@ class Planner:
     def _why_not(self, provider: str, plan: Plan) -> str:
         needs = {"can_delegate": plan.task.can_delegate, "max_cost_usd": plan.task.max_cost_usd or plan.is_costed}
         needs |= {"remote": plan.placement.is_remote, "images": bool(plan.task.images)}
-        if lacking := [
-            name for name, is_needed in needs.items() if is_needed and name not in PROVIDERS[provider].abilities
-        ]:
+        lacking = [name for name in needs if needs[name] and name not in PROVIDERS[provider].abilities]
+        if lacking:
             return "cannot honour " + " or ".join(lacking).replace("remote", "a remote placement")
         if not plan.placement.is_remote and not self._clis.is_installed(provider):
             return "not installed"
@@ -12949,9 +12977,8 @@ def next_route(plan: Plan, failures: Mapping[Route, Failure], *, heeds_limits: b
             return route
     others = {name: why for name, why in plan.passed_over.items() if name not in SPARE_PROVIDERS}
     reasons = {route.provider: str(failure) for route, failure in obstacles.items()}
-    kind = min(
-        (failure.kind for failure in obstacles.values()), key=lambda kind: (kind != "rate_limit", kind == "auth")
-    )
+    kinds = [failure.kind for failure in obstacles.values()]
+    kind = min(kinds, key=lambda kind: (kind != "rate_limit", kind == "auth"))  # a limit can be waited out
     reset_at = min(failure.reset_at for failure in obstacles.values() if failure.kind == kind)
     where = f"in the placement {plan.placement.name!r}: " if plan.placement.name else ""
     raise Failure(kind, where + no_provider(reasons | ({} if plan.task.provider else others)), reset_at)
@@ -12989,8 +13016,9 @@ async def delegated(task: Task, parent: Plan) -> Task:
         if (await gate.judge(Action("Read", cwd, paths=(given,)))).level > Level.ALLOW:
             raise Error(f"you cannot attach {given!r}, which you may not read unasked")
     profile = load_profile(task.profile, policy.root, cwd) if task.profile else Profile()
-    for server in {*task.mcp_servers, *profile.mcp_servers}.difference(parent.task.mcp_servers):
-        raise Error(f"you cannot grant the MCP server {server!r}, which you do not have")
+    for server in (*task.mcp_servers, *profile.mcp_servers):
+        if server not in parent.task.mcp_servers:
+            raise Error(f"you cannot grant the MCP server {server!r}, which you do not have")
     for command in task.checks:
         if (await gate.judge(Action("Bash", cwd, command))).level > Level.ALLOW:
             raise Error(f"you cannot set the check {command!r}, which you may not run unasked")
@@ -13024,26 +13052,26 @@ def review_task(author: Plan, record: Record, patch: bytes) -> Task:
     run, policy = record.run, author.policy
     diff = to_text(patch[:MAX_HANDOVER_BYTES]) or "(It changed nothing.)"
     if len(patch) > MAX_HANDOVER_BYTES:
-        names = re.findall(rb"(?m)^diff --git a/.* b/(.*)", patch)
-        diff += (
-            "\n[The rest is left out. Read these files: " + ", ".join(abridged(list(map(to_text, names)), 200)) + "]"
-        )
+        names = re.findall(r"(?m)^diff --git a/.* b/(.*)", to_text(patch))
+        diff += f"\n[The rest is left out. Read these files: {short_list(names, 200)}]"
     parts = {"Its task": author.task.prompt, "What it was told since": "\n".join(record.taken_up)}
     if run.changed_tests:
-        parts["Its checks fail if these are put back as they were"] = ", ".join(abridged(run.changed_tests.files, 50))
+        parts["Its checks fail if these are put back as they were"] = short_list(run.changed_tests.files, 50)
     if run.review:
         parts["What an earlier review found"] = "\n".join(run.review.blocking)
     parts["Its answer"] = to_text(read_answer(record.id, run.number, 0, 8_000))
     parts["Its diff"] = diff
     material = "".join(f"\n\n# {title}\n{text}" for title, text in parts.items() if text)
-    task = Task(
+    return Task(
         REVIEW_BRIEF + rename_tags(material),
-        policy.cwd,
-        clip(f"review of {record.nickname}", 64),
-        "quality_review",
+        cwd=policy.cwd,
+        name=clip(f"review of {record.nickname}", 64),
+        task_category="quality_review",
         read_only=True,
+        output_schema=REVIEW_SCHEMA,
+        sandbox=author.task.sandbox,
+        origin=policy.origin,
     )
-    return task._replace(output_schema=REVIEW_SCHEMA, sandbox=author.task.sandbox, origin=policy.origin)
 
 
 def review_routes(routes: Sequence[Route], author: str) -> list[Route]:
@@ -13398,8 +13426,9 @@ class PermissionBroker:
 
     async def _ask_unless_stale(self, action: Action, verdict: Verdict) -> Decision:
         """Neither the agent nor whoever approves may replace what they have not seen."""
-        for path in filter(self.guard.has_changed, verdict.overwrites):
-            return self._refuse_stale(path)
+        for path in verdict.overwrites:
+            if self.guard.has_changed(path):
+                return self._refuse_stale(path)
         if verdict.level is Level.ALLOW:
             return Decision(True)
         before = {path: checksum(path) for path in verdict.overwrites}
@@ -13514,9 +13543,8 @@ async def approve_checks(task: Task, broker: PermissionBroker) -> Checks:
         verdict = await judge_check(command, policy)
         action = Action("Bash", policy.cwd, command, preview="[a check, to run when the agent is done]")
         if verdict.level > Level.ASK and not (await broker.park(action, verdict)).is_allowed:
-            raise Failure(
-                "unanswered" if broker.unanswered else "checks_failed", f"the check {command!r} was not approved"
-            )
+            kind = "unanswered" if broker.unanswered else "checks_failed"
+            raise Failure(kind, f"the check {command!r} was not approved")
         checks.append((command, bounds_of(verdict, policy)))
     return checks
 
@@ -13527,9 +13555,8 @@ async def verify(journal: Journal, plan: Plan, run_all: Callable[[], Awaitable[s
     if not copy.is_open or plan.task.read_only:
         return await run_all()
     copy.work.redo = {}
-    await copy.note_message(
-        "" if plan.task.output_schema else to_text(read_answer(record.id, record.run.number, 0, MB))
-    )
+    answer = "" if plan.task.output_schema else to_text(read_answer(record.id, record.run.number, 0, MB))
+    await copy.note_message(answer)
     await copy.capture()
     if problems := await diff_problems(copy, plan):
         return "The diff is not valid: " + "; ".join(problems[:10])
@@ -13539,7 +13566,7 @@ async def verify(journal: Journal, plan: Plan, run_all: Callable[[], Awaitable[s
         complaint = await run_all()
     if rewritten and not complaint:  # what passed is not what would be merged
         cure = "Run them yourself, so that their changes stay. Take what is only their output out of your diff."
-        return f"The checks rewrote {', '.join(abridged(rewritten, 10))}, and that was undone.\n{cure}"
+        return f"The checks rewrote {short_list(rewritten, 10)}, and that was undone.\n{cure}"
     copy.work.passed = "" if complaint else copy.work.seen
     copy.save()
     return complaint
@@ -13602,7 +13629,7 @@ class Trial:
         journal = Journal(unused_id())
         checks = list(dict.fromkeys(command for author in authors for command in author.task.checks))
         task = Task("", read_only=True, checks=checks, base_commit=commit)
-        is_remote = any(author.task.placement not in ("", "sandbox") for author in authors)
+        is_remote = any(author.task.is_remote for author in authors)
         try:
             journal.commit(Launched(authors[0].project, to_json(task)), Owned(owner.id), RunBegan())
             trial = cls(owner, journal, audience, may_mount=not is_remote)
@@ -13837,10 +13864,10 @@ class Dialogue:
             journal.add(Connected(talk.driver.conversation_id))  # only now is there anything to resume
         self._note_if_heard(talk)
         if isinstance(output, Said):
-            before = read_answer(self._record.id, self._record.run.number) if output.goes_on else self._kept
-            journal.write_answer(
-                (b"" if output.goes_on else b"\n\n").join(filter(None, (before, to_bytes(output.text))))
-            )
+            before = self._kept + b"\n\n" if self._kept else b""
+            if output.goes_on:
+                before = read_answer(self._record.id, self._record.run.number)
+            journal.write_answer(before + to_bytes(output.text))
             journal.log("said", output.text)
             journal.show(one_line(output.text, 100))
         elif isinstance(output, Answered):
@@ -13892,9 +13919,8 @@ class ResultLog:
         has_failed = acted.has_failed or bool(acted.exit_code)
         output = ""
         if is_public and (is_command or has_failed):
-            output = self._redactor()(
-                re.sub(r"(?s)\[This ran confined: .*", "", acted.output), 1_000 if has_failed else 300
-            )
+            redact = self._redactor()
+            output = redact(acted.output.partition("[This ran confined: ")[0], 1_000 if has_failed else 300)
         facts = {"action": acted.ask_id, "exit_code": acted.exit_code, "seconds": round(time.monotonic() - began, 3)}
         self._journal.log("failed" if has_failed else "done", output, **facts)
 
@@ -13902,7 +13928,7 @@ class ResultLog:
 def handover(dependency: Record) -> str:
     answer = read_answer(dependency.id, dependency.run.number, 0, MAX_HANDOVER_BYTES + 1)
     note = "\n[The rest of this answer is left out.]" if len(answer) > MAX_HANDOVER_BYTES else ""
-    files = ", ".join(abridged(dependency.run.end.files_changed, 50))
+    files = short_list(dependency.run.end.files_changed, 50)
     if dependency.work.state is WorkState.LANDED and dependency.work.commit:
         files += f" in the commit {dependency.work.commit[:12]}"
     did = f"changed {files} and answered" if files else "answered"
@@ -13956,9 +13982,8 @@ class Run:
         self.routed: Future[None] = Future()  # its model is known
         self.ended: Future[None] = Future()
         self.released: Future[None] = Future()  # its process is gone, so another run may begin
-        self.broker = PermissionBroker(
-            journal, plan, owner.admission, float("inf") if owner.is_detached else plan.config.answer_timeout_s
-        )
+        answer_timeout = float("inf") if owner.is_detached else plan.config.answer_timeout_s
+        self.broker = PermissionBroker(journal, plan, owner.admission, answer_timeout)
         self.tracker = Tracker(journal, self._held_by_others)  # idle for an agent in a copy
         self.dialogue = Dialogue(journal, self._answer, self._on_acted, self._on_spent)
         self.results = ResultLog(journal)
@@ -14016,13 +14041,7 @@ class Run:
             self.broker.gate = Gate(self.broker.gate.policy._replace(**changes))
 
     async def _perform(self) -> None:
-        failure = None
-        try:
-            await self._live()
-        except Cancelled as cancellation:
-            failure = cancellation.failure
-        except Exception as error:
-            failure = as_failure(error)
+        failure = await failure_of(self._live())
         self.is_closing = True
         Fiber(self._close(failure))  # a new one, so that no cancellation can reach it
 
@@ -14120,9 +14139,8 @@ class Run:
             return [each for each in records if each.id not in launch.optional or not self._shortfall(each)], []
         records, absences = [], []
         for agent_id in launch.depends_on:
-            self.journal.show(
-                f"waiting for {(self.owner.record(agent_id) or Record(agent_id)).nickname}, which it depends on"
-            )
+            record = self.owner.record(agent_id) or Record(agent_id)
+            self.journal.show(f"waiting for {record.nickname}, which it depends on")
             record = await self.owner.await_end(agent_id)
             if not (shortfall := self._shortfall(record)):
                 records.append(record)
@@ -14380,8 +14398,8 @@ class Run:
         broker, schema = self.broker, self.plan.task.output_schema
         if broker.unanswered:
             raise Failure("unanswered", f"nobody answered in time, so this was not done: {broker.unanswered}")
-        for reason in (broker.missed | broker.guard.refused).values():
-            raise Failure("conflict", reason)
+        if reasons := list((broker.missed | broker.guard.refused).values()):
+            raise Failure("conflict", reasons[0])
         if complaint:
             raise Failure(complaint.kind, one_line(str(complaint).partition("\n")[0], 400))
         if schema:
@@ -14416,11 +14434,8 @@ class Run:
                 has_started = other.record.conversation_id or (other.slot and other.slot.granted.done)
                 if other.record.status is Status.QUEUED and not has_started:
                     other.abort(Failure("skipped", f"{label} failed, and fail_fast is set"))
-        elif (
-            launch.pick == "first_valid"
-            and not (ending.kind or self.record.has_doubtful_tests)
-            and ending.files_changed
-        ):
+        is_valid = ending.files_changed and not ending.kind and not self.record.has_doubtful_tests
+        if is_valid and launch.pick == "first_valid":
             for rival in filter(None, map(self.owner.runs.get, launch.rivals)):
                 rival.abort(Failure("stopped", f"{label} won"))
 
@@ -14440,7 +14455,7 @@ class Run:
         with self._regardless("its CLI was not stopped"):
             await self.dialogue.hang_up()
         with self._regardless("its conversation was left among the user's own"):
-            for provider, conversation_id in self.dialogue.past if not self.plan.placement.is_remote else ():
+            for provider, conversation_id in self.dialogue.past:
                 shelve(self.journal, provider, conversation_id)
         with self._regardless("its sandbox was not removed"):
             await self.sandbox.close()
@@ -14458,6 +14473,16 @@ class Run:
             yield
         except Exception as error:
             self.journal.warn(f"{what_it_means}: {as_failure(error)}")
+
+
+async def failure_of(work: Awaitable[None]) -> Failure | None:
+    try:
+        await work
+    except Cancelled as cancellation:
+        return cancellation.failure
+    except Exception as error:
+        return as_failure(error)
+    return None
 
 
 def ending_for(failure: Failure | None) -> Ended:
@@ -14480,7 +14505,7 @@ def admitted(pool: str, placement: Placement) -> Admitted:
 
 
 def shelve(journal: Journal, provider: str, conversation_id: str, *, back: bool = False) -> None:
-    if conversation_id:
+    if conversation_id and not journal.record.task.is_remote:
         PROVIDERS[provider].shelve(conversation_id, journal.path("transcripts"), back)
 
 
@@ -14957,7 +14982,7 @@ KEPT_BY_AGE = ("owners", "sessions", "errands", "tasks")
 
 
 async def _remove_leftovers(days: float) -> None:
-    await empty_trash()
+    await delete_tree(trash_folder())
     for path in (state_path(kind, name) for kind in KEPT_BY_AGE for name in list_folder(state_path(kind))):
         await yield_if_overdue()
         if seconds_since_change(path) > max(days, 1) * DAY_S and not is_held(path) and not load(path).get("on"):
@@ -15148,9 +15173,8 @@ async def continue_agent(
     refuse_under_an_agent()
     async with owner.holding(agent_id) as journal:
         plan = await next_plan(owner, journal.record, owner.planner(), granted)
-        await begin_runs(
-            owner, [Start(journal, plan, [granted] if any(granted) else [], message)], parent, may_queue=True
-        )
+        start = Start(journal, plan, [granted] if any(granted) else [], message)
+        await begin_runs(owner, [start], parent, may_queue=True)
 
 
 class Launch:
@@ -15381,7 +15405,8 @@ async def merge_batchs_work(batch: Batch, *, force: bool) -> Json:
     async with AsyncExitStack() as held:
         copies = []
         for record in candidates(owner, batch.record):
-            if reason := "" if force else why_not_by_itself(record) or rests_on(record, left_out):
+            reason = why_not_by_itself(record) or rests_on(record, left_out)
+            if reason and not force:
                 left_out[record.id] = reason
             elif record.work.awaits_merge:
                 copies.append(Copy(await held.enter_async_context(owner.holding(record.id))))
@@ -15462,7 +15487,7 @@ async def undo_work(owner: Owner, agent_id: str, parent: Run | None) -> Json:
             raise Error(f"{record.label} has nothing to undo: {WHY_NO_UNDO.get(work.state, 'its work is not merged')}")
         if work.state is WorkState.APPLIED:
             await changeset.describe()
-            way_back = (work.tree, work.base)
+            way_back: Step = (work.tree, work.base)
             tangled = sorted(set(work.tangled).intersection(work.files or ()))
         else:
             way_back, tangled = work.merges[-1]["way_back"], []
@@ -15499,6 +15524,11 @@ WHY_NO_UNDO = {
 }
 
 
+def landing_turn(target: object) -> AbstractAsyncContextManager[None]:
+    """Work goes into one checkout, or onto one branch, a merge at a time."""
+    return locked(os.path.join(machine_folder(), f"landing-{digest(target)[:16]}.lock"), DAY_S)
+
+
 async def _land(
     owner: Owner,
     changeset: Changeset,
@@ -15511,7 +15541,7 @@ async def _land(
     """Returns the files that changed, for a reply; True if there are none."""
     record = changeset.record
     claim = Claim(f"merge-{record.id}", f"the merge of {record.label}", record.project, owner.id)
-    ledger, lock = owner.admission.ledger, f"landing-{digest(record.project)[:16]}.lock"
+    ledger = owner.admission.ledger
 
     async def take(paths: list[str]) -> None:
         await _permit_for(parent, [path for path in paths if path not in permitted], claim.holder)
@@ -15525,11 +15555,10 @@ async def _land(
         if parent:  # it may have to ask, and nobody else's merge should wait for that
             claim = claim._replace(ancestors=parent.lineage)
             for step in steps:
-                permitted.update(
-                    os.path.join(record.project, each.path) for each in await changeset.store.changes(*step)
-                )
+                changes = await changeset.store.changes(*step)
+                permitted.update(os.path.join(record.project, change.path) for change in changes)
             await _permit_for(parent, sorted(permitted), claim.holder)
-        async with locked(os.path.join(machine_folder(), lock), DAY_S):
+        async with landing_turn(record.project):
             names = await changeset.land(steps, take, check, is_merge=is_merge)
     finally:
         owner.admission.leave(claim.holder)
@@ -15593,7 +15622,7 @@ def why_not_by_itself(record: Record) -> str:
     if record.status is not Status.FINISHED:
         return f"it is {record.status.value}: {record.run.end.message}".rstrip(": ")
     if record.has_doubtful_tests and record.run.changed_tests:
-        return f"its checks pass only with its changes to {', '.join(abridged(record.run.changed_tests.files, 5))}"
+        return f"its checks pass only with its changes to {short_list(record.run.changed_tests.files, 5)}"
     return ""
 
 
@@ -15626,9 +15655,10 @@ class Batch:
         """Until its agents have ended and, if there is a branch, until their work has landed."""
         self.is_news = bool(branch)
         self.journal.add(WorkChanged({"branch": branch, "is_merging": False}))
-        self._start(
-            MergeQueue(self, Branch(self.record.project, branch), force=force).run() if branch else self._ends()
-        )
+        if branch:
+            self._start(MergeQueue(self, Branch(self.record.project, branch), force=force).run())
+        else:
+            self._start(self._ends())
 
     def merge(self, work: Coroutine[Any, Any, Json]) -> None:
         async def answer() -> None:
@@ -15655,15 +15685,12 @@ class Batch:
             raise Failure("incomplete", f"{unfinished} of {len(records)} tasks did not finish")
 
     async def _perform(self, work: Coroutine[Any, Any, None]) -> None:
-        failure = None
-        try:
+        async def register_and_work() -> None:
             if self.record.run.number == 1:
                 register(self.record)
             await work
-        except Cancelled as cancellation:
-            failure = cancellation.failure
-        except Exception as error:
-            failure = as_failure(error)
+
+        failure = await failure_of(register_and_work())
         work.close()
         self._is_closing = True
         Fiber(self._end(failure))  # a new one, so that no cancellation can reach it
@@ -15780,9 +15807,8 @@ async def ask_detached_owner(request: Json) -> Any:
     await Stream(in_thread(exchange), reply.extend).closed
     answer = json.loads(reply or b"{}")
     if "result" not in answer:
-        raise Error(
-            answer.get("error") or f"no detached owner could be started: {last_lines(to_text(read_bytes(log)), 300)}"
-        )
+        last_words = last_lines(to_text(read_bytes(log)), 300)
+        raise Error(answer.get("error") or f"no detached owner could be started: {last_words}")
     return answer["result"]
 
 
@@ -15844,15 +15870,12 @@ class MergeQueue:
         batch.landings.update({agent_id: Future() for agent_id in self._pending})
 
     async def run(self) -> None:
-        lock = os.path.join(
-            machine_folder(), f"landing-{digest([self._batch.record.project, self._branch.name])[:16]}.lock"
-        )
         async with self._trial_life:
             await self._drop_losers()
             await self._recall_earlier_landings()
             while self._pending:
                 if ready := self._ready():
-                    async with locked(lock, DAY_S):
+                    async with landing_turn([self._batch.record.project, self._branch.name]):
                         await self._round(ready)
                     await self._send_back()
                 elif self._pending:
@@ -15922,7 +15945,7 @@ class MergeQueue:
             elif has_arrived(record.work, self._branch.name):
                 self._landed.append(record)
                 self._settle(agent_id)
-            elif reason := "" if self._force and record.may_hold_work else why_not_by_itself(record):
+            elif (reason := why_not_by_itself(record)) and not (self._force and record.may_hold_work):
                 self._refuse(record, reason)
             elif not record.work.is_to_be_had and record.work.state is not WorkState.MERGED:
                 self._settle(agent_id)
@@ -15977,7 +16000,7 @@ class MergeQueue:
             except Clash as clash:
                 if not stack:  # otherwise it may clash only with one that will not land
                     work.conflicts = clash.names
-                    self._reject(copy, f"it conflicts with the branch in {', '.join(abridged(clash.names, 10))}")
+                    self._reject(copy, f"it conflicts with the branch in {short_list(clash.names, 10)}")
             except Error as error:
                 work.rejection = str(error)
                 copy.save()
@@ -16074,10 +16097,9 @@ class MergeQueue:
             record = self._rejected.pop(0)
             self._batch.journal.log("sent back", f"{record.label}: {record.work.rejection}")
             self._batch.journal.show(f"sent {record.nickname} back")
+            message = f"Your work has not landed. Mend this: {record.work.rejection}"
             try:
-                await continue_agent(
-                    self._owner, record.id, f"Your work has not landed. Mend this: {record.work.rejection}", None
-                )
+                await continue_agent(self._owner, record.id, message, None)
             except Error as error:
                 self._refuse(record, str(error))
 
@@ -16160,21 +16182,21 @@ def check_summaries(run: RunRecord) -> list[Json]:
 def review_summary(review: Reviewed | None) -> Json:
     if not review:
         return {}
-    summary = {"reviewer": review.reviewer, "provider": review.provider}
+    summary: Json = {"reviewer": review.reviewer, "provider": review.provider}
     summary["verdict"] = "blocked" if review.blocking else "accepted"
-    findings = {"blocking": review.blocking, "remarks": review.remarks}
-    return summary | without_empty(
-        {kind: fitting([clip(t, 400) for t in texts], 2_000) for kind, texts in findings.items()}
-    )
+    for kind, findings in (("blocking", review.blocking), ("remarks", review.remarks)):
+        summary[kind] = fitting([clip(finding, 400) for finding in findings], 2_000)
+    return without_empty(summary)
 
 
 def batch_report(owner: Owner, batch: Record, budget: int = REPLY_BUDGET // 2) -> Json:
     """What became of its work. A merge into the working tree left that as its answer."""
     report: Json = {"batch_id": batch.id, **json.loads(read_answer(batch.id, batch.run.number) or b"{}")}
     if not batch.work.branch:
-        return without(report, "not_merged") | without_empty(
-            {"not_merged": _rows(report.get("not_merged", {}), budget)}
-        )
+        if reasons := report.get("not_merged"):
+            rows = [{"id": agent_id, "reason": clip(reason, 200)} for agent_id, reason in reasons.items()]
+            report["not_merged"] = fitting(rows, budget)
+        return report
     landed, not_landed, kept_both = [], [], set[str]()
     for record in candidates(owner, batch):
         who, work = without_empty({"id": record.id, "name": record.task.name}), record.work
@@ -16188,10 +16210,6 @@ def batch_report(owner: Owner, batch: Record, budget: int = REPLY_BUDGET // 2) -
     report |= {"kept_both": abridged(sorted(kept_both), 20), "landed": fitting(landed, budget - size_of(report))}
     unlisted = len(landed) - len(report["landed"]) + len(not_landed) - len(report["not_landed"])
     return without_empty(report | {"unlisted": unlisted or None})
-
-
-def _rows(reasons: Mapping[str, str], budget: int) -> list[Json]:
-    return fitting([{"id": agent_id, "reason": clip(reason, 200)} for agent_id, reason in reasons.items()], budget)
 
 
 def contest_result(owner: Owner, contestant: Record) -> Json:
@@ -16336,7 +16354,8 @@ class Waiter:
             if record.is_live:
                 self._elsewhere.append(record)
                 # A batch may send an agent back that has ended.
-                ids += (more := [each for each in (*record.launch.members, *record.run.delegates) if each not in seen])
+                more = [each for each in (*record.launch.members, *record.run.delegates) if each not in seen]
+                ids += more
                 seen.update(more)
             elif record.id in owner.adopted:
                 del owner.adopted[record.id]
@@ -16730,8 +16749,8 @@ async def launch_agents(call: Call, arguments: Json) -> Json:
 
 async def _resume(call: Call, arguments: Json) -> Json:
     terms = without(arguments, "resume", "wait_s")
-    for name in sorted(terms.keys() - {"max_tokens", "max_cost_usd", "detach"}):
-        raise Error(f"resume goes on as the launch said, and takes no {name}")
+    if others := terms.keys() - {"max_tokens", "max_cost_usd", "detach"}:
+        raise Error(f"resume goes on as the launch said, and takes no {min(others)}")
     record = call.find(arguments["resume"])
     if record.work.is_merging and record.status is Status.INTERRUPTED:
         close_errand(record.id, call.owner.id)
@@ -16788,9 +16807,8 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
             text, next_offset = paged(answer, offset, REPLY_BUDGET)
         return {"id": record.id, "status": brief(record)["status"], "text": text} | with_next(next_offset)
     if record.is_batch:
-        agents = fitting(
-            list(map(brief, call.owner.records(record.launch.members[:MAX_ROWS]))), REPLY_BUDGET // 2 - 500
-        )
+        members = call.owner.records(record.launch.members[:MAX_ROWS])
+        agents = fitting(list(map(brief, members)), REPLY_BUDGET // 2 - 500)
         return live_entry(record) | batch_report(call.owner, record) | {"agents": agents}
     more = without_empty({"effort": record.run.route.effort})
     if record.work.state is WorkState.OPEN:
@@ -16953,9 +16971,8 @@ async def list_agents(call: Call, arguments: Json) -> Json:
     rows = {}  # by position
     async for at in paced(range(offset, len(ids))):
         if (record := owner.record(ids[at])) and call.may_see(record):
-            rows[at] = brief(record) | without_empty(
-                {"unmerged": record.may_hold_work, "batch_id": record.launch.batch}
-            )
+            more = {"unmerged": record.may_hold_work, "batch_id": record.launch.batch}
+            rows[at] = brief(record) | without_empty(more)
         if len(rows) > MAX_ROWS:
             break
     agents = fitting(list(rows.values())[:MAX_ROWS], REPLY_BUDGET)
@@ -17625,9 +17642,8 @@ class Trace:
                 facts = {"gen_ai.agent.id": record.id, "gen_ai.agent.name": record.nickname}
                 facts["gen_ai.provider.name"] = PROVIDERS[run.route.provider].vendor if run.route.provider else ""
                 facts |= {"gen_ai.request.model": run.route.model, "gen_ai.conversation.id": record.conversation_id}
-                facts |= {
-                    f"gen_ai.usage.{name}": getattr(run.usage, name) for name in ("input_tokens", "output_tokens")
-                }
+                facts["gen_ai.usage.input_tokens"] = run.usage.input_tokens
+                facts["gen_ai.usage.output_tokens"] = run.usage.output_tokens
             operation = "invoke_workflow" if record.is_batch else "invoke_agent"
             own, times = span_id(record.id, run.number), (run.started, run.ended or time.time())
             self._add(f"{operation} {record.nickname}", (own, parent), times, facts | {"error.type": run.end.kind})
@@ -17635,9 +17651,9 @@ class Trace:
                 self._add_record(other, own)
         for number, step in enumerate(happenings(record)):
             if step.tool:
-                problem = (
-                    "denied" if step.kind == "deny" else "" if step.outcome in ("done", "passed") else step.outcome
-                )
+                problem = "" if step.outcome in ("done", "passed") else step.outcome
+                if step.kind == "deny":
+                    problem = "denied"
                 ids = (span_id(record.id, step.run, number), span_id(record.id, step.run))
                 facts = {"gen_ai.tool.name": step.tool, "error.type": problem}
                 self._add(f"execute_tool {step.tool}", ids, (step.at, step.at + (step.seconds or 0)), facts)
@@ -17685,8 +17701,11 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def duration(seconds: float) -> str:
-    size, unit = next(((size, unit) for size, unit in ((1, "s"), (60, "m")) if seconds < 100 * size), (3600, "h"))
-    return f"{seconds / size:.0f}{unit}"
+    if seconds < 100:
+        return f"{seconds:.0f}s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.0f}m"
+    return f"{seconds / 3600:.0f}h"
 
 
 def short_count(count: int) -> str:
@@ -17711,9 +17730,9 @@ def wrapped(text: str, width: int, margin: str = "") -> Iterator[str]:
     """Nothing is cut, not even a space. A line breaks after one where it can."""
     for line in printable(text).expandtabs(4).split("\n"):
         room = max(20, width - len(margin)) // (1 if line.isascii() else 2)
-        yield from (
-            margin + piece for piece in re.findall(rf".{{1,{room}}}$|.{{{room // 2},{room - 1}}} |.{{{room}}}", line)
-        )
+        the_rest, to_a_space, a_full_row = f".{{1,{room}}}$", f".{{{room // 2},{room - 1}}} ", f".{{{room}}}"
+        for piece in re.findall(f"{the_rest}|{to_a_space}|{a_full_row}", line):
+            yield margin + piece
 
 
 def story_lines(owner: Owner, record: Record, width: int) -> Iterator[str]:
@@ -17739,7 +17758,7 @@ def story_lines(owner: Owner, record: Record, width: int) -> Iterator[str]:
         elif step.output:
             yield fit_cells(" " * 15 + "| " + printable(step.output.splitlines()[-1]).expandtabs(4), width)
     if run.end.files_changed:
-        yield from wrapped(f"changed: {', '.join(abridged(run.end.files_changed, MAX_LISTED_FILES))}", width)
+        yield from wrapped(f"changed: {short_list(run.end.files_changed, MAX_LISTED_FILES)}", width)
 
 
 def timeline(owner: Owner, batch: Record, width: int) -> Iterator[str]:
@@ -18185,12 +18204,12 @@ def _remarks(record: Record, *, has_lost: bool) -> Iterator[str]:
     if run.is_unconfined:
         yield f"unconfined: its commands had no sandbox; `{NAME} logs {record.id}` says why"
     if run.end.files_changed:
-        yield f"changed: {', '.join(abridged(run.end.files_changed, MAX_LISTED_FILES))}"
+        yield f"changed: {short_list(run.end.files_changed, MAX_LISTED_FILES)}"
     for check in run.checks:
         if check.result != "passed":
             yield from _quoted_end(check.output)
     if run.changed_tests:
-        yield f"its checks pass only with its changes to {', '.join(abridged(run.changed_tests.files, 5))}"
+        yield f"its checks pass only with its changes to {short_list(run.changed_tests.files, 5)}"
     if run.review:
         yield f"{run.review.provider} {'blocks' if run.review.blocking else 'accepts'} it"
         yield from (f"| {one_line(text, 400)}" for text in (*run.review.blocking, *run.review.remarks))
@@ -18300,7 +18319,7 @@ async def open_command(call: Call, options: argparse.Namespace) -> int:
     _insist_on_terminal("open")
     async with call.owner.holding(call.find(options.id).id) as journal:
         record, provider = journal.record, journal.record.run.route.provider
-        if not record.conversation_id or record.task.placement not in ("", "sandbox"):
+        if not record.conversation_id or record.task.is_remote:
             raise Error(f"{record.label} has no conversation on this machine")
         if not (cli := find_cli(provider)):
             raise Error(f"{provider} is not installed")
@@ -18608,7 +18627,7 @@ def recap(project: str) -> str:
 
     parts = {
         "Handoff note": clip(load(pointer_path(project, "notes", "handoff")).get("text", ""), 8_000),
-        "Live agents": ", ".join(abridged([f"{label(record)} {record.status.value}" for record in live], 10)),
+        "Live agents": short_list([f"{label(record)} {record.status.value}" for record in live], 10),
         "Unmerged work": ", ".join(abridged(list(map(label, unmerged_agents(project))), 10)),
     }
     return rename_tags("".join(f"\n{NAME}: {title}: {text}" for title, text in parts.items() if text))
@@ -18673,9 +18692,7 @@ class News:
         if not ids:
             return ""
         advice = "Call wait for the result, unless the user does not want to wait. This is said once."
-        return (
-            f"{NAME}: you have not heard how {', '.join(abridged(ids, 10))} ended, and nothing will wake you. {advice}"
-        )
+        return f"{NAME}: you have not heard how {short_list(ids, 10)} ended, and nothing will wake you. {advice}"
 
 
 class Hook:
@@ -18947,7 +18964,7 @@ class HostFile:
             if isinstance(value, dict):
                 for inner, each in value.items():
                     self.put([section, NAME, key, inner], each)
-            if not isinstance(value, dict):
+            else:
                 self.put([section, NAME, key], value)
 
     def set_hooks(self, wanted: Mapping[str, Json]) -> None:
@@ -19292,9 +19309,8 @@ async def _diagnose_config(owner: Owner, cwd: str) -> Finding:
 async def _diagnose_cli(clis: Clis, name: str, installed: Sequence[str], cwd: str) -> Finding:
     driver = PROVIDERS[name].driver
     if name not in installed:
-        return Finding(
-            "note" if installed else "FAIL", name, f"not installed; run `npm install -g {PROVIDERS[name].package}`"
-        )
+        detail = f"not installed; run `npm install -g {PROVIDERS[name].package}`"
+        return Finding("note" if installed else "FAIL", name, detail)
     try:
         return Finding("ok", name, f"{len(await clis.probe(name, cwd))} model(s)")
     except Failure as failure:
