@@ -79,7 +79,7 @@ else:
 
     NamedTuple = type.__new__(_TupleMaker, "NamedTuple", (), {})
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 
 Json = dict[str, Any]
 T = TypeVar("T")
