@@ -5738,13 +5738,15 @@ class Redactor:
         values = [value for name, value in os.environ.items() if is_secret_variable(name)]
         for path in (os.path.join(root, name) for name in list_folder(root)):
             if is_secret(path) and os.path.isfile(path) and os.access(path, os.R_OK):
-                values += (value for _, value in re.findall(self.ASSIGNMENT, to_text(read_bytes(path, 0, 65536))))
-        unbroken = {"".join(value.split()) for value in values}
-        self._values = sorted((value for value in unbroken if len(value) >= 8), key=len, reverse=True)
+                for name, value in re.findall(self.ASSIGNMENT, to_text(read_bytes(path, 0, 65536))):
+                    is_a_word = re.fullmatch("[a-z]{1,16}", value)  # as in NODE_ENV=production
+                    if not is_a_word or re.search(SECRET_VARIABLES, name, re.I):
+                        values.append(value)
+        self._values = sorted({value for value in values if len(value.strip()) >= 8}, key=len, reverse=True)
 
     def __call__(self, output: str, limit: int) -> str:
         """Only its end is returned."""
-        text = self.without_known(last_lines(output[-16 * limit :], 16 * limit))
+        text = self.without_known(last_lines(output[-16 * limit :], 8 * limit))
         text = re.sub(self.TOKENS, "[secret]", text)
         return last_lines(re.sub(self.ASSIGNMENT, self._hide_if_secret, text), limit)
 
@@ -5752,8 +5754,9 @@ class Redactor:
         """A program that wraps its lines may put a break anywhere in a secret."""
         unbroken = "".join(text.split())
         for value in self._values:
-            if value in unbroken:
-                text = re.sub(r"\s*".join(map(re.escape, value)), "[secret]", text)
+            if "".join(value.split()) in unbroken:
+                words = (r"(?:[ \t\r]*\n[ \t]*)?".join(map(re.escape, word)) for word in value.split())
+                text = re.sub(r"\s*".join(words), "[secret]", text)
         return text
 
     @classmethod
@@ -6565,8 +6568,8 @@ class Account(NamedTuple):
 class Recollection(NamedTuple):
     """What a CLI has stored of a conversation, and does not say in its protocol."""
 
-    spent: Spent = Spent()
-    is_cut: bool = False  # its last answer was, at the token limit
+    spent: Spent
+    is_cut: bool  # its last answer was, at the token limit
 
 
 class ConversationOptions(NamedTuple):
@@ -6593,7 +6596,7 @@ class ConversationOptions(NamedTuple):
     servers: Mapping[str, Json] = {}  # the user's entries for the MCP servers that it is given
     images: Sequence[tuple[str, str]] = ()  # for its first message: the media type and the base64 of each
     account: Account = Account()
-    recall: Callable[[str], Recollection] = lambda conversation_id: Recollection()
+    recall: Callable[[str], Recollection | None] = lambda conversation_id: None
     environment: Mapping[str, str] = {}
 
 
@@ -6676,8 +6679,8 @@ def failure_from(message: str, reset_at: float = 0) -> Failure:
     kinds = {
         "forgotten": r"no conversation found|no rollout found|session \S+ is archived",
         "rate_limit": r"\b429\b|rate.?limit|usage.?limit|quota|too many requests|billing",
-        "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
         "refusal": r"content.?filter|cyber.?policy|usage policy",
+        "auth": r"\b40[13]\b|unauthorized|authenticat|not (logged|signed) in|api.?key|missing environment variable",
     }
     kind = next((kind for kind, words in kinds.items() if re.search(words, message[:2000], re.I)), "provider")
     return Failure(kind, one_line(message, 300), reset_at)
@@ -7457,7 +7460,7 @@ class CodexDriver(Driver):
             self.outputs.append(Said(item["text"]))
         elif self._has_run_unasked(item):
             what = one_line(item.get("command") or item.get("tool") or "an edit", 100)
-            self.outputs.append(TurnEnded(Failure("ungated", f"Codex ran {what} without asking; see its allow rules")))
+            self.outputs.append(TurnEnded(Failure("ungated", f"Codex ran {what} without asking the gate")))
 
     def _has_run_unasked(self, item: Json) -> bool:
         if item.get("tool") in self.RESOURCE_TOOLS and not self.options.servers:
@@ -7664,7 +7667,9 @@ class AcpDriver(Driver):
             self._text = io.StringIO()
             reply = yield "session/prompt", {"sessionId": self.conversation_id, "prompt": [text_part(text)]}
             self._is_busy = False
-            self._count_turn(reply.get("usage") or {})
+            usage = reply.get("usage") or {}
+            inputs, outputs = usage.get("inputTokens", 0), usage.get("outputTokens", 0)
+            self._count_turn(Spent(inputs, outputs, cached_tokens=usage.get("cachedReadTokens", 0)))
             if self._is_cancelling:
                 continue
             self._end_text()
@@ -7727,7 +7732,7 @@ class AcpDriver(Driver):
     def _unknown(self, call: Json, given: Json) -> Action:
         return Action(f"{self.name}:{call.get('kind')}", self.options.cwd, f"{call.get('title')} {compact(given)}")
 
-    def _count_turn(self, usage: Json) -> None:
+    def _count_turn(self, usage: Spent) -> None:
         raise NotImplementedError
 
     def _vet_turn(self) -> None:
@@ -7763,17 +7768,21 @@ class GeminiDriver(AcpDriver):
     PRELOAD = """
         const parse = JSON.parse, write = process.stdout.write.bind(process.stdout);
         process.env.NODE_OPTIONS = process.env.NODE_OPTIONS.replace(/--require "[^"]*" ?/, "");
+        let told;
         JSON.parse = (...given) => {
-          const value = parse(...given), reply = value?.response ?? value;
-          const reason = reply?.candidates?.[0]?.finishReason ?? reply?.promptFeedback?.blockReason;
-          if (reason) write(JSON.stringify({ method: "finishReason", params: { reason } }) + "\\n");
+          const value = parse(...given), chunk = value?.response ?? value, reply = chunk?.candidates?.[0];
+          let reason = reply?.finishReason;
+          if (!reason && reply?.content?.parts?.[0]?.text) reason = "its reply broke off";
+          if (chunk?.promptFeedback?.blockReason) reason = "BLOCKED";
+          if (reason && reason != told) write(JSON.stringify({ method: "finishReason", params: { reason } }) + "\\n");
+          told = reason ?? told;
           return value;
         };
     """
-    REFUSALS = ("SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "RECITATION", "IMAGE_SAFETY")
+    REFUSALS = ("BLOCKED", "SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "RECITATION", "IMAGE_SAFETY")
 
     _last_retry = ""  # since the last request that worked
-    _finish_reason = ""  # of the last reply; empty until one has been heard
+    _finish_reason = "STOP"  # of the last reply
     _counted = 0  # the tokens that were told of before the turn's end
 
     def arguments(self) -> list[str]:
@@ -7825,10 +7834,9 @@ class GeminiDriver(AcpDriver):
                 if failure.kind == "auth" or (failure.kind == "rate_limit" and not is_first):
                     self.outputs.append(TurnEnded(failure))
 
-    def _count_turn(self, usage: Json) -> None:
-        whole = Spent(usage.get("inputTokens", 0), usage.get("outputTokens", 0), 0, usage.get("cachedReadTokens", 0))
-        if whole.input_tokens:
-            self.outputs.append(whole._replace(input_tokens=whole.input_tokens - self._counted))
+    def _count_turn(self, usage: Spent) -> None:
+        if usage.input_tokens:
+            self.outputs.append(usage._replace(input_tokens=usage.input_tokens - self._counted))
         self._counted = 0
 
     def _vet_turn(self) -> None:
@@ -7836,12 +7844,10 @@ class GeminiDriver(AcpDriver):
             raise Failure("refusal", f"the model refused ({self._finish_reason})")
         if self._last_retry:
             raise Failure("provider", f"its requests kept failing: {clip(self._last_retry, 200)}")
-        if self._finish_reason not in ("", "STOP"):
+        if self._finish_reason != "STOP":
             raise stopped_early(self._finish_reason)
 
     def _on_permission(self, message: Json, call: Json) -> None:
-        if self._finish_reason:  # after an action, it takes a reply that breaks off for a whole one
-            self._finish_reason = "its last reply broke off"
         cwd, kind = self.options.cwd, call.get("kind")
         if kind == "execute":
             prose = "".join(part.get("content", {}).get("text", "") for part in call.get("content", ()))
@@ -7877,7 +7883,7 @@ class OpencodeDriver(AcpDriver):
         self._answered: set[str] = set()
         self._log = ""  # the start of a line
         self._tries = 0  # requests to the model since one last led to anything
-        self._counted = options.recall(options.resume).spent
+        self._stored = options.recall(options.resume)
 
     def arguments(self) -> list[str]:
         return ["acp", "--print-logs", "--log-level", "INFO"]
@@ -7920,18 +7926,23 @@ class OpencodeDriver(AcpDriver):
         elif self._tries > 1:
             self._text = io.StringIO()
 
-    def _count_turn(self, usage: Json) -> None:
+    def _count_turn(self, usage: Spent) -> None:
         """That usage is of the last request alone."""
         self._tries = 0
         self._count_requests()
+        if not self._stored:
+            self.outputs.append(usage._replace(input_tokens=usage.input_tokens + usage.cached_tokens))
 
     def _count_requests(self) -> None:
-        total = self.options.recall(self.conversation_id).spent
-        self.outputs.append(total.less(self._counted))
-        self._counted = total
+        counted = self._stored.spent if self._stored else Spent()
+        if stored := self.options.recall(self.conversation_id):
+            self.outputs.append(stored.spent.less(counted))
+            self._stored = stored
+        else:
+            self.outputs.append(Warned("opencode's database cannot be read, so tokens and a cut answer may be missed"))
 
     def _vet_turn(self) -> None:
-        if self.options.recall(self.conversation_id).is_cut:
+        if self._stored and self._stored.is_cut:
             raise stopped_early("max_tokens")
 
     def _models(self, reply: Json) -> list[Model]:
@@ -8307,7 +8318,7 @@ def shelve_opencode_session(conversation_id: str, shelf: str, back: bool) -> Non
     ask_opencode_database("UPDATE session SET parent_id = ? WHERE id = ?", parent, conversation_id)
 
 
-def recall_opencode_session(conversation_id: str) -> Recollection:
+def recall_opencode_session(conversation_id: str) -> Recollection | None:
     statement = """
         SELECT tokens_input + tokens_cache_read + tokens_cache_write, tokens_output + tokens_reasoning,
             tokens_cache_read, (SELECT data FROM message WHERE session_id = session.id ORDER BY time_created DESC)
@@ -8316,7 +8327,7 @@ def recall_opencode_session(conversation_id: str) -> Recollection:
     for inputs, outputs, cached, last_message in ask_opencode_database(statement, conversation_id):
         is_cut = json.loads(last_message or "{}").get("finish") == "length"
         return Recollection(Spent(inputs, outputs, 0, cached), is_cut)
-    return Recollection()
+    return None
 
 
 # ---- Specs -----------------------------------------------------------------------------------------------------------
@@ -8326,13 +8337,18 @@ class CliFolder(NamedTuple):
     """Where a CLI keeps its state."""
 
     usual: str
+    current: Callable[[], str]  # a variable may have moved it
     login: str = ""
-    variable: str = ""  # that moves it
     public: Sequence[str] = ()  # what its commands need from there
 
     @property
-    def path(self) -> str:
-        return os.path.realpath(os.environ.get(self.variable) or os.path.expanduser(self.usual))
+    def paths(self) -> list[str]:
+        """The usual place may still hold a login."""
+        return sorted({os.path.realpath(path) for path in (os.path.expanduser(self.usual), self.current())})
+
+
+def xdg_cli_folder(variable: str, usual: str, **more: Any) -> CliFolder:
+    return CliFolder(f"~/{usual}/opencode", partial(opencode_folder, variable, usual), **more)
 
 
 class Provider(NamedTuple):
@@ -8351,7 +8367,7 @@ class Provider(NamedTuple):
     account: Callable[[str, str, Trust], Account] | None = None
     servers: Callable[[str, str], Awaitable[dict[str, Server]]] | None = None
     shelve: Callable[[str, str, bool], object] = ignore  # see "Stored conversations"
-    recall: Callable[[str], Recollection] = lambda conversation_id: Recollection()
+    recall: Callable[[str], Recollection | None] = lambda conversation_id: None
     login_file: str = ""  # in the home folder itself
     install_folders: Sequence[str] = ()
     vendor: str = ""  # as OpenTelemetry names it
@@ -8379,7 +8395,7 @@ PROVIDERS = {
     "claude": Provider(
         ClaudeDriver,
         "@anthropic-ai/claude-code",
-        [CliFolder("~/.claude", ".credentials.json", "CLAUDE_CONFIG_DIR", ("skills", "plugins"))],
+        [CliFolder("~/.claude", claude_home, ".credentials.json", ("skills", "plugins"))],
         (".claude", ".claude.json", ".mcp.json"),
         "CLAUDECODE|CLAUDE_PID|CLAUDE_PROJECT_DIR|CLAUDE_CODE_(SIMPLE|EFFORT_LEVEL|SESSION_ID|ENTRYPOINT|MESSAGING_.*)",
         tiers=CLAUDE_TIERS,
@@ -8399,7 +8415,7 @@ PROVIDERS = {
     "codex": Provider(
         CodexDriver,
         "@openai/codex",
-        [CliFolder("~/.codex", "auth.json", "CODEX_HOME", ("skills", "plugins", "packages", "tmp"))],
+        [CliFolder("~/.codex", codex_home, "auth.json", ("skills", "plugins", "packages", "tmp"))],
         [".codex"],
         "CODEX_(THREAD_ID|SESSION_ID)",
         tiers=dict(zip(TIERS, ("-luna", "-sol", "-astra", "-astra"))),
@@ -8415,7 +8431,7 @@ PROVIDERS = {
     "gemini": Provider(
         GeminiDriver,
         "@google/gemini-cli",
-        [CliFolder(gemini_home(), "oauth_creds.json", public=["skills"])],
+        [CliFolder("~/.gemini", gemini_home, "oauth_creds.json", public=["skills"])],
         [".gemini"],
         "GEMINI_CLI",
         tiers=dict(zip(TIERS, ("-flash-lite", "-flash", "-pro", "-pro"))),
@@ -8430,10 +8446,10 @@ PROVIDERS = {
         OpencodeDriver,
         "opencode-ai",
         [
-            CliFolder(opencode_folder("XDG_CONFIG_HOME", ".config"), public=["skills"]),
-            CliFolder(opencode_folder("XDG_DATA_HOME", ".local/share"), login="auth.json"),
-            CliFolder(opencode_folder("XDG_STATE_HOME", ".local/state")),
-            CliFolder(opencode_folder("XDG_CACHE_HOME", ".cache")),
+            xdg_cli_folder("XDG_CONFIG_HOME", ".config", public=["skills"]),
+            xdg_cli_folder("XDG_DATA_HOME", ".local/share", login="auth.json"),
+            xdg_cli_folder("XDG_STATE_HOME", ".local/state"),
+            xdg_cli_folder("XDG_CACHE_HOME", ".cache"),
         ],
         (".opencode", "opencode.json", "opencode.jsonc"),
         "OPENCODE|OPENCODE_PID",
@@ -8532,7 +8548,8 @@ def is_needed_by_clis(variable: str) -> bool:
 
 def own_folders() -> list[str]:
     """Ours and the CLIs'."""
-    return [os.path.realpath(config_path()), os.path.realpath(machine_folder()), *(each.path for each in CLI_FOLDERS)]
+    theirs = (path for folder in CLI_FOLDERS for path in folder.paths)
+    return [os.path.realpath(config_path()), os.path.realpath(machine_folder()), *theirs]
 
 
 class Site(NamedTuple):
@@ -12654,7 +12671,7 @@ def base_policy(root: str, cwd: str, config: Config, rules: Rules) -> Policy:
     home = home_folder()
     stores = [*CREDENTIAL_STORES, "/etc/shadow", config_path("backups")]  # a backup of a host's config may hold keys
     stores += [provider.login_file for provider in PROVIDERS.values() if provider.login_file]
-    stores += [os.path.join(folder.path, folder.login) for folder in CLI_FOLDERS if folder.login]
+    stores += [os.path.join(path, folder.login) for folder in CLI_FOLDERS if folder.login for path in folder.paths]
     return Policy(
         root,
         cwd,
@@ -12669,7 +12686,7 @@ def base_policy(root: str, cwd: str, config: Config, rules: Rules) -> Policy:
 
 
 def readable_beside(root: str) -> list[str]:
-    public = [os.path.join(folder.path, name) for folder in CLI_FOLDERS for name in folder.public]
+    public = [os.path.join(path, name) for folder in CLI_FOLDERS for path in folder.paths for name in folder.public]
     return [*public, *path_dependencies(root)]
 
 
@@ -13878,7 +13895,7 @@ class Dialogue:
         elif isinstance(output, (Asked, Called)):
             self._replies[output.ask_id] = Fiber(self._reply(talk, output))
         elif isinstance(output, Warned):
-            journal.add(output)
+            journal.warn(output.warning)
         elif isinstance(output, Acted):
             self._on_acted(output)
         elif isinstance(output, Withdrawn):

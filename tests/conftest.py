@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from functools import partial
 
@@ -11,6 +12,14 @@ def need(condition, what):
     """Skip for want of a real component, except in CI, where that is a failure."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def pytest_collection_modifyitems(items):
+    """Two of the CLIs take seconds to start, and these toolchains to build. Only their contract is tested each time."""
+    for item in items:
+        is_slow_to_start = re.search(r"\[.*\b(gemini|opencode|go|cargo|rust|jest)\b", item.name)
+        if is_slow_to_start and item.path.name != "test_contract.py":
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -26,11 +26,12 @@ def random_task(rng, name, earlier):
         "half": f"echo pair{rng.randrange(2)} > halves/{name}",
         "bad": f"printf 'x\\nx\\n' > halves/{name}",
     }
-    redo = {"half": f"rm -f halves/{name}", "bad": "true"}.get(kind, f"grep -qw {name} log line || {edits[kind]}")
+    edit = f"grep -qw {name} log line || {edits[kind]}"  # one that is killed before it answers gets its task again
+    redo = {"half": f"rm -f halves/{name}", "bad": "true"}.get(kind, edit)
     if kind == "half" and rng.random() < 0.3:
         redo = edits[kind]  # it never learns
     later = [{"force": f"{mark}; {redo}"}, {"say": name}]
-    steps = script({"later": later}, {"sleep": rng.random()}, {"force": f"{mark}; {edits[kind]}"}, name)
+    steps = script({"later": later}, {"sleep": rng.random()}, {"force": f"{mark}; {edit}"}, name)
     return {"name": name, "prompt": steps, "depends_on": rng.sample(earlier, min(len(earlier), rng.random() < 0.3))}
 
 
@@ -75,7 +76,7 @@ def simulate(seed):
         marks = world.git("ls-tree", "--name-only", "work:marks").split()
         assert sorted(marks) == sorted([*landed, "none"])
         words = world.git("show", "work:log", "work:line").split()
-        assert len(words) == len(set(words))
+        assert len(words) == len(set(words)), words
         for row in reply.get("not_landed", ()):
             assert host.status(row["id"]) == "skipped" or f"marks/{row['name']}" in host.whole(row["id"], "diff"), row
         assert "Traceback" not in world.errors.read_text()

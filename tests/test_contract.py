@@ -31,7 +31,7 @@ def test_read_parked_write_answer_and_follow_up(world, provider, host):
     end = only_end(host.call("respond_permission", agent_id=agent, decision="allow", wait_s=60))
     assert (end["status"], end["provider"], end["final_output"]) == ("finished", provider, "written")
     assert end["files_changed"] == ["out.txt"]
-    assert end["usage"]["output_tokens"] == (10 if provider == "opencode" else 30)
+    assert end["usage"]["output_tokens"] == 30
     assert world.read("out.txt") == "hello\n"
 
     assert host.follow_up(agent, script("again"))["final_output"] == "again"

@@ -495,6 +495,7 @@ def test_twenty_edits_of_one_file_all_merge_from_two_servers_at_once(world, stan
     assert world.read("a.txt").count("agent") == 20
 
 
+@pytest.mark.slow
 def test_random_work_in_a_copy_of_a_random_checkout_loses_nothing_of_the_users(world, standin):
     assert copy_fuzz.run(world, range(25))["merged"] > 15
 

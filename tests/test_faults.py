@@ -382,6 +382,7 @@ def test_a_full_disk_fails_the_launch_and_damages_no_record(world, standin):
         world.execute("umount", "-l", world.config_home)
 
 
+@pytest.mark.slow
 def test_a_short_soak(world, standin):
     outcome = Soak(world, seed=1).run(200)
     assert outcome["faults"].keys() >= {"servers killed", "agents killed", "torn writes", "cancelled waits", "landed"}

@@ -8,6 +8,8 @@ from lab.client import eventually
 from lab.model import CACHED, ScriptedModel, script
 from lab.world import PROVIDERS, SECRET
 
+from subagent_mcp import failure_from
+
 PLAIN = {
     "claude": ["claude", "-p"],
     "codex": ["codex", "exec"],
@@ -264,9 +266,37 @@ def test_a_refusal_is_reported_and_taken_to_no_other_vendor(world, install, host
     assert {request["provider"] for request in world.model.requests} == {name}
 
 
-def test_a_reply_to_gemini_that_breaks_off_after_an_action_is_no_answer(world, install, host):
+@pytest.mark.parametrize("action", [{"sh": "ls"}, {"tool": "list_directory", "input": {"dir_path": "."}}])
+def test_a_reply_to_gemini_that_breaks_off_after_an_action_is_no_answer(world, install, host, action):
     install("gemini")
-    assert host.run(script({"sh": "ls"}, {"cut": True}))["status"] == "errored"
+    assert host.run(script(action, {"cut": True}))["status"] == "errored"
+
+
+@pytest.mark.parametrize(("status", "kind"), [(403, "refusal"), (429, "rate_limit")])
+def test_an_error_that_names_a_usage_policy(status, kind):
+    assert failure_from(f"{status}: blocked, see our usage policy").kind == kind
+
+
+def test_without_opencodes_database_the_last_request_is_counted_and_that_is_said(world, install):
+    install("opencode")
+    end = world.serve(env={"OPENCODE_DB": ":memory:"}).run(script("ok"))
+    assert end["usage"]["input_tokens"] == 100
+    assert "database cannot be read" in end["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "usual", "moved"),
+    [
+        ("XDG_DATA_HOME", ".local/share/opencode/auth.json", "opencode/auth.json"),
+        ("CLAUDE_CONFIG_DIR", ".claude/.credentials.json", ".credentials.json"),
+        ("CODEX_HOME", ".codex/auth.json", "auth.json"),
+        ("GEMINI_CLI_HOME", ".gemini/oauth_creds.json", ".gemini/oauth_creds.json"),
+    ],
+)
+def test_a_login_is_closed_in_its_usual_place_and_where_it_was_moved(world, variable, usual, moved):
+    for path in (world.home / usual, world.home / "moved" / moved):
+        told = world.cli("explain", "--allow", "Read(~/**)", "Read", path, **{variable: str(world.home / "moved")})
+        assert "holds credentials" in told.stdout
 
 
 def test_geminis_commands_get_the_users_own_node_options(world, install):

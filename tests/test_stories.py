@@ -14,6 +14,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from test_hosts import converse, onboard
 from test_judging import ACCEPT, reviewed
 
+from subagent_mcp import Redactor
+
 BUILD = "printf '\\033[31mno such module: yaml\\033[0m\\n' >&2; exit 3"
 
 
@@ -52,6 +54,14 @@ def test_no_secret_or_escape_code_is_shown(world, provider):
             f"{SECRET}|value-|-token|{key[-8:]}|hunter2|swordfish|{encoded}|title|\x1b|u001b", shown
         ), shown
         assert ("END" in shown) == (flags != ["--otlp"])
+
+
+def test_the_filter_leaves_plain_words_and_no_part_of_a_secret(world, inside, monkeypatch):
+    world.write(".env", "NODE_ENV=production\nDB_PASSWORD=database\n")
+    monkeypatch.setenv("MY_PASSWORD", "red fox 7")
+    redact = Redactor(str(world.project))
+    assert redact("production data base, database, red fox 7", 300) == "production data base, [secret], [secret]"
+    assert set(redact(f"sk-proj-{'q' * 156}\n" * 40, 300).split()) == {"[secret]"}
 
 
 @pytest.fixture

@@ -179,6 +179,7 @@ def usage_limit(provider, reset, claim="five_hour", **more):
     return {"http": 429, "until": reset, **fault, **more}
 
 
+@pytest.mark.slow
 def test_a_batch_of_forty_waits_out_a_limit_on_both_providers(world, both):
     subscribe(world)
     world.commit()

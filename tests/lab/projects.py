@@ -1,7 +1,6 @@
 """Real projects, each with a dirty tree and its dependencies installed."""
 
 import shutil
-import sys
 
 from conftest import need
 
@@ -35,9 +34,11 @@ def python_project(world, environment):
     world.write("README.rst", "The user's uncommitted edit.\n")
     world.env |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(PROJECTS / "wheels"), "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     succeed(world, "python3", "-m", "venv", "--without-pip", environment)
-    pip = (sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "-q", "--no-compile")
-    succeed(world, *pip, "pip", "pytest", "setuptools", "wheel")
-    succeed(world, *pip, "--no-build-isolation", "-e", ".")
+    shutil.copytree(PROJECTS / "installed/lib", environment / "lib", dirs_exist_ok=True)
+    for program in (PROJECTS / "installed/bin").iterdir():
+        body = program.read_text().partition("\n")[2]
+        world.write(environment / "bin" / program.name, f"#!{environment}/bin/python\n{body}").chmod(0o755)
+    succeed(world, environment / "bin/python", "-m", "pip", "install", "-q", "--no-build-isolation", "-e", ".")
 
 
 def npm_project(world):
