@@ -15,10 +15,10 @@ def need(condition, what):
 
 
 def pytest_collection_modifyitems(items):
-    """Two of the CLIs take seconds to start, and these toolchains to build. Only their contract is tested each time."""
+    """These variants are left to --slow: the CLIs that start slowly, the other toolchains, the other machines."""
+    variants = r"\[.*\b(gemini|opencode|go|cargo|rust|jest|as a user|no mounts|user(?=[]-]))\b"
     for item in items:
-        is_slow_to_start = re.search(r"\[.*\b(gemini|opencode|go|cargo|rust|jest)\b", item.name)
-        if is_slow_to_start and item.path.name != "test_contract.py":
+        if re.search(variants, item.name) and not item.get_closest_marker("everyday"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -21,6 +21,7 @@ def start_long_command(world, host, **arguments):
     return agent
 
 
+@pytest.mark.everyday
 def test_read_parked_write_answer_and_follow_up(world, provider, host):
     world.write("notes.txt", "the word is PLUM\n")
     agent = host.launch(script({"read": "notes.txt"}, {"write": "out.txt", "text": "hello\n"}, "written"))
@@ -144,6 +145,7 @@ def test_every_other_ending_leaves_nothing(world, main_provider, host, ending):
     assert world.serve().status(agent) == "interrupted"
 
 
+@pytest.mark.everyday
 def test_commands_that_the_cli_would_run_unasked_meet_the_gate(world, any_version, host):
     world.plant_secrets()
     world.write("a", "1\n1\n")

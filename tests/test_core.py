@@ -26,6 +26,7 @@ def journal_of(world, agent):
 
 @pytest.mark.parametrize("kind", fault_sweep.KINDS)
 @pytest.mark.parametrize("job", fault_sweep.JOBS)
+@pytest.mark.slow
 def test_one_fault_at_each_point_of_a_run(world, standin, job, kind):
     points = itertools.count() if job == "short" else fault_sweep.sample(f"{job} {kind}", 10, among=120)
     assert sum(fault_sweep.Sweep(world, job, kind).run(points).values()) >= 5

@@ -92,6 +92,7 @@ def test_twenty_good_patches_land_with_one_run_of_the_checks(world, standin, hos
 
 
 @pytest.mark.parametrize("bad", [0, 12, 19])
+@pytest.mark.slow
 def test_one_bad_patch_among_twenty_is_found_and_named(world, standin, host, bad):
     world.commit()
     tasks = [task(f"t{n}", f"echo {'maybe' if n == bad else n} > {n}.txt") for n in range(20)]
@@ -313,6 +314,7 @@ def test_the_command_line_lands_and_merges_with_progress(world, standin):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_a_simulation_with_conflicts_bad_patches_kills_and_a_user(seed):
     assert simulate(seed)["landed"]
 

@@ -52,6 +52,7 @@ def install_as(world, form, python):
 
 @pytest.mark.parametrize("age", ["oldest", "newest"])
 @pytest.mark.parametrize("form", ["wheel", "git", "zipapp", "shiv", "file"])
+@pytest.mark.slow
 def test_the_main_job_runs(world, both, form, age):
     python = TOOLS / f"python-{age}/bin/python"
     need(python.exists(), f"the {age} Python, which scripts/test installs with micromamba")
@@ -84,6 +85,7 @@ def test_the_zipapp_is_reproducible(world):
 
 
 @pytest.mark.parametrize(("form", "setting"), [("git", "1"), ("git", "0"), ("wheel", "1")])
+@pytest.mark.slow
 def test_a_newer_tag_at_the_git_source_is_mentioned_once(world, standin, form, setting):
     world.command = install_as(world, form, sys.executable)
     world.git("tag", "v99.0.0", cwd=world.root / "source")

@@ -219,6 +219,7 @@ def test_a_lone_launch_waits_out_a_short_limit_but_not_a_long_one(world, main_pr
 @pytest.mark.parametrize(
     ("name", "status", "times"), [("gemini", 429, 1), ("opencode", 429, 1), ("claude", 429, 2), ("claude", 529, 5)]
 )
+@pytest.mark.slow
 def test_a_passing_refusal_does_not_end_a_run(world, install, host, name, status, times):
     install(name)
     world.model.failing[name] = {"http": status, "times": times}
