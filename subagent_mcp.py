@@ -8661,16 +8661,21 @@ class Survey:
         self._listed: dict[str, tuple[int, Findings]] = {}
         self._is_output = {top: top != policy.root and (is_environment(top) or top.endswith(DEPENDENCY_FOLDERS))}
         self._findings = Findings()
-        self._fresh_until = 0.0
+        self._walked: list[str] = []  # the folders that those came from
 
     async def findings(self) -> Findings:
-        """A large tree gets no more than a twentieth of the time."""
-        began = time.monotonic()
-        if began > self._fresh_until:
+        if not await self._is_current():
             self._findings = await self._walk()
-            cost = time.monotonic() - began
-            self._fresh_until = time.monotonic() + min(20 * cost, 30) if cost > 0.005 else 0
+            self._walked = [self._top, *self._findings.folders]
         return self._findings
+
+    async def _is_current(self) -> bool:
+        with suppress(OSError, KeyError):
+            async for folder in paced(self._walked):
+                if os.stat(folder).st_ctime_ns != self._listed[folder][0]:
+                    return False
+            return bool(self._walked)
+        return False
 
     async def _walk(self) -> Findings:
         found, pending = Findings(), [self._top]

@@ -622,3 +622,15 @@ def test_the_profile_for_macos_follows_the_same_layout(tmp_path):
     assert ("deny", "file-write*", "/usr") in rules
     assert profile.count("(allow default)") == 1
     assert "(allow network" not in profile
+
+
+def test_in_a_large_tree_a_secret_that_was_just_saved_is_hidden_from_the_next_command(world, install, host):
+    install("claude")
+    world.commit({"show.sh": "cat app/.env; echo shown", "app/main": ""})
+    for number in range(5_000):
+        (world.project / f"tree/{number % 50}/{number}").mkdir(parents=True)
+    agent = host.launch(script({"sh": "sh show.sh"}, {"hold": "saved"}, {"sh": "sh show.sh"}, {"echo": True}))
+    eventually(lambda: world.model.held)
+    world.write("app/.env", f"TOKEN={SECRET}\n")
+    world.model.release("saved")
+    assert host.end(agent)["final_output"] == "shown"
