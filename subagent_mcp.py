@@ -40,6 +40,7 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
+    MutableMapping,
     Sequence,
 )
 from contextlib import (
@@ -51,7 +52,7 @@ from contextlib import (
     suppress,
 )
 from enum import Enum, IntEnum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Protocol, TypedDict, TypeVar, Union, get_args
 
 if TYPE_CHECKING:
@@ -2648,6 +2649,7 @@ class Record:
         self.taken_up: list[str] = []  # in this run
         self.remembered: list[Sequence[str]] = []  # approvals with the scope "agent"
         self.work = Work()
+        self.as_of: list[int] = []  # the signature of its journal when an owner read it
 
     @property
     def run(self) -> RunRecord:
@@ -3500,6 +3502,10 @@ class Journal:
 def load_record(agent_id: str) -> Record | None:
     journal = Journal.load(agent_id)
     return journal.record if journal else None
+
+
+def journal_signature(agent_id: str) -> list[int]:
+    return signature(agent_path(agent_id, "events.jsonl")) if agent_id.isalnum() else []
 
 
 # ---- Format 1 --------------------------------------------------------------------------------------------------------
@@ -11577,13 +11583,20 @@ def unmerged_steps(record: Record, branch: str = "") -> dict[str, Step]:
     if has_arrived(work, branch):
         return steps
     for agent_id, step in work.contains.items():
-        theirs = (load_record(agent_id) or Record(agent_id)).work
+        theirs = fate_of(agent_id, *journal_signature(agent_id))
         is_there = has_arrived(theirs, branch) if branch else step[0] in theirs.merged_from
         if not is_there:
             steps[agent_id] = step
     if work.is_to_be_had:
         steps[record.id] = (work.start, work.tree)
     return steps
+
+
+@lru_cache(maxsize=MAX_BATCH)
+def fate_of(agent_id: str, *signature_of_its_journal: int) -> Work:
+    """Only where its work has gone. Each task of a chain asks this about all the earlier ones."""
+    work = (load_record(agent_id) or Record(agent_id)).work
+    return Work().changed({"state": work.state, "branch": work.branch, "merged_from": work.merged_from})
 
 
 def has_arrived(work: Work, branch: str) -> bool:
@@ -14006,11 +14019,8 @@ class Run:
         self.released: Future[None] = Future()  # its process is gone, so another run may begin
         answer_timeout = float("inf") if owner.is_detached else plan.config.answer_timeout_s
         self.broker = PermissionBroker(journal, plan, owner.admission, answer_timeout)
-        self.tracker = Tracker(journal, self._held_by_others)  # idle for an agent in a copy
         self.dialogue = Dialogue(journal, self._answer, self._on_acted, self._on_spent)
         self.results = ResultLog(journal)
-        self.surroundings = Surroundings("")
-        self.sandbox = Sandbox(plan.policy, journal.path(), journal.warn)
         self._checks: Checks = ()
         self._has_our_shell = False
         self._repairs_left = plan.task.repairs
@@ -14023,6 +14033,20 @@ class Run:
             slot.on_wait = journal.show
         if plan.placement.is_remote or owner.clis.known_models(plan.routes[0].provider):
             self.routed.resolve(None)
+
+    # These three look at the disk, so thousands of queued runs do not each make them at once.
+    @cached_property
+    def tracker(self) -> Tracker:
+        """Idle for an agent in a copy."""
+        return Tracker(self.journal, self._held_by_others)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self.plan.policy, self.journal.path(), self.journal.warn)
+
+    @cached_property
+    def surroundings(self) -> Surroundings:
+        return Surroundings("")
 
     @property
     def lineage(self) -> tuple[str, ...]:
@@ -14352,7 +14376,7 @@ class Run:
             return decision
         if verdict.may_change and not self.plan.task.isolation:
             for other in self.owner.runs.values():
-                if other is not self:
+                if other is not self and other.record.status is not Status.QUEUED:
                     other.tracker.note_foreign(verdict)
             is_unasked = bounds and bounds.reach is Reach.UNASKED
             places = editable_places(self.plan.policy) if is_unasked else [self.record.project]
@@ -14656,8 +14680,22 @@ class Owner:
                 os.unlink(owner_lock_path(self.id))
 
     def record(self, agent_id: str) -> Record | None:
-        journal = self.journal(agent_id)
-        return journal.record if journal else None
+        """While anyone holds a record, it is read again only if it has changed."""
+        if agent_id in self._journals:
+            return self._journals[agent_id].record
+        record, now = self._records_in_use.get(agent_id), journal_signature(agent_id)
+        if record and now and record.as_of == now and (not record.owner or is_held(owner_lock_path(record.owner))):
+            return record
+        if record := load_record(agent_id):
+            record.as_of = now
+            self._records_in_use[agent_id] = record
+        return record
+
+    @cached_property
+    def _records_in_use(self) -> MutableMapping[str, Record]:
+        import weakref
+
+        return weakref.WeakValueDictionary()
 
     def adopt(self, record: Record) -> None:
         """Once for each of its runs, so that no end is reported twice."""
@@ -14681,6 +14719,9 @@ class Owner:
 
     def records(self, ids: Iterable[str]) -> list[Record]:
         return list(filter(None, map(self.record, ids)))
+
+    async def many_records(self, ids: Iterable[str]) -> list[Record]:
+        return [record async for agent_id in paced(ids) if (record := self.record(agent_id))]
 
     def planner(self) -> Planner:
         return Planner(self.clis, self.ruleset)
@@ -15701,7 +15742,7 @@ class Batch:
         self._fiber = Fiber(self._perform(work))
 
     async def _ends(self) -> None:
-        records = [await self.owner.await_end(agent_id) for agent_id in self.record.launch.members]
+        records = [await self.owner.await_end(agent_id) async for agent_id in paced(self.record.launch.members)]
         unfinished = sum(record.status is not Status.FINISHED for record in records)
         if unfinished and not (records[0].launch.pick and winner_among(records)):
             raise Failure("incomplete", f"{unfinished} of {len(records)} tasks did not finish")
@@ -15774,7 +15815,7 @@ async def start_merge(owner: Owner, record: Record, parent: Run | None, branch: 
     if record.id in owner.batches:  # the ends of its agents come a moment before its own
         await ends_within(GRACE_S, owner.batches[record.id].ended)
     if record.is_batch:
-        members = owner.records(record.launch.members)
+        members = await owner.many_records(record.launch.members)
         if not any(member.task.isolation for member in members):
             raise Error(f"the batch {record.label} has no work in a worktree")
         if has_rivals(members) and not winner_among(members):
@@ -15884,6 +15925,7 @@ class MergeQueue:
         self._landed: list[Record] = []  # their checks must go on passing
         self._returns: dict[str, int] = {}  # how often each has gone back to its agent
         self._reserved: dict[str, Sequence[str]] = {}  # the conflicts that each is mending, which others must not renew
+        self._held: list[Record] = []  # so that the owner need not read them again
         self._rejected: list[Record] = []  # in this round
         self._trial: Trial | None = None
         self._trial_life = AsyncExitStack()
@@ -15896,6 +15938,7 @@ class MergeQueue:
             await self._drop_losers()
             await self._recall_earlier_landings()
             while self._pending:
+                self._held = await self._owner.many_records(self._pending)
                 if ready := self._ready():
                     async with landing_turn([self._batch.record.project, self._branch.name]):
                         await self._round(ready)
@@ -15924,10 +15967,10 @@ class MergeQueue:
     async def _recall_earlier_landings(self) -> None:
         """The checks of the tasks that were launched with these must go on passing. A deleted branch is made anew."""
         owner, name = self._owner, self._branch.name
-        batches = owner.records({record.launch.batch for record in owner.records(self._pending)})
+        batches = owner.records({record.launch.batch for record in await owner.many_records(self._pending)})
         ids = {*self._pending, *(agent_id for batch in batches for agent_id in batch.launch.members)}
         exists = await self._branch.exists()
-        for record in owner.records(ids):
+        for record in await owner.many_records(ids):
             if has_arrived(record.work, name) and exists:
                 self._landed.append(record)
             elif has_arrived(record.work, name) and record.id in self._pending:
@@ -15984,7 +16027,7 @@ class MergeQueue:
     async def _round(self, ready: Sequence[str]) -> None:
         async with AsyncExitStack() as held:
             copies = []
-            for agent_id in ready:
+            async for agent_id in paced(ready):
                 with suppress(Busy):  # it has just been sent a message
                     copies.append(Copy(await held.enter_async_context(self._owner.holding(agent_id))))
             if not copies:
@@ -16331,15 +16374,19 @@ class Waiter:
         self._awaited = list(ids or ())
         self._unfinished = list(reversed(self._awaited))
         self._ids = None if ids is None else dict.fromkeys(ids)  # with the agents of each batch
-        for record in self._owner.records(self._awaited):
-            if self._ids is not None:
-                self._ids.update(dict.fromkeys(record.launch.members))
-        ours = self._owner.runs.keys() | self._owner.batches.keys()
-        self._foreign = [each for each in (self._adopt() if ids is None else self._ids or ()) if each not in ours]
+        self._foreign: list[str] = []  # those that another server drives, or may
         self._elsewhere: list[Record] = []
-        self._read: dict[str, tuple[list[int], Record | None]] = {}  # each with its journal's signature
+        self._held: list[Record] = []  # so that the owner need not read them again
         self._for_all = for_all
         self._verbose = verbose
+
+    async def _find_agents(self) -> None:
+        if self._ids is not None:
+            self._held = await self._owner.many_records(self._awaited)
+            self._ids.update(dict.fromkeys(member for record in self._held for member in record.launch.members))
+        ids = list(self._adopt() if self._ids is None else self._ids)
+        self._held = await self._owner.many_records(ids)
+        self._foreign = [each for each in ids if each not in self._owner.runs and each not in self._owner.batches]
 
     def _adopt(self) -> Iterable[str]:
         """A host picks up the project's detached work whose launcher is gone."""
@@ -16359,20 +16406,25 @@ class Waiter:
         deadline = min(call.deadline, time.monotonic() + seconds)
         owner.open_waits += not call.parent
         try:
-            while not (is_over := self._is_over()) and not call.is_cancelled and time.monotonic() < deadline:
+            await self._find_agents()
+            while not call.is_cancelled:
+                if self._is_over() or time.monotonic() >= deadline:
+                    self._held = await owner.many_records(self._ids or ())  # others are served meanwhile
+                    if (is_over := self._is_over()) or time.monotonic() >= deadline:
+                        return {} if call.is_cancelled else self._report(offset, budget, timed_out=not is_over)
                 pause = deadline - time.monotonic()
                 if self._foreign:
-                    pause = min(pause, POLL_S * max(1, len(self._read) / 100))
+                    pause = min(pause, POLL_S * max(1, len(self._held) / 100))
                 await ends_within(pause, owner.next_change())
+            return {}
         finally:
             owner.open_waits -= not call.parent
-        return {} if call.is_cancelled else self._report(offset, budget, timed_out=not is_over)
 
     def _look_elsewhere(self) -> None:
         """We hear nothing of the agents that another server drives, so we must look."""
         owner, ids = self._owner, list(self._foreign)
         seen, self._elsewhere = set(ids), []
-        for record in filter(None, map(self._current, ids)):
+        for record in filter(None, map(owner.record, ids)):
             if record.is_live:
                 self._elsewhere.append(record)
                 # A batch may send an agent back that has ended.
@@ -16384,15 +16436,6 @@ class Waiter:
                 owner.reported.pop(record.id, None)
                 owner.inbox[record.id, record.run.number] = record
         self._foreign = [record.id for record in self._elsewhere]
-
-    def _current(self, agent_id: str) -> Record | None:
-        """It is looked at ten times a second, so it is read only when it has changed."""
-        now = signature(agent_path(agent_id, "events.jsonl"))
-        before, record = self._read.get(agent_id, (None, None))
-        if now != before or (record and record.is_live and not is_held(owner_lock_path(record.owner))):
-            record = self._owner.record(agent_id)
-            self._read[agent_id] = now, record
-        return record
 
     def _live(self) -> Iterator[Record]:
         landings = (batch.record for batch in self._owner.batches.values() if batch.is_news)
@@ -16682,7 +16725,7 @@ async def start(call: Call, order: Order) -> tuple[list[Record], set[str], str]:
         started = await launch_here(call.owner, order)
     for record in call.owner.records([started.batch_id or started.ids[0]]):
         call.open_errand(record)
-    return call.owner.records(started.ids), set(started.reused), started.batch_id
+    return await call.owner.many_records(started.ids), set(started.reused), started.batch_id
 
 
 async def then_wait(call: Call, arguments: Json, ids: Sequence[str], reply: Json, budget: int = REPLY_BUDGET) -> Json:
@@ -16762,7 +16805,7 @@ async def launch_agents(call: Call, arguments: Json) -> Json:
     room = min(size_of(list(map(row, records))) * 3 // 2, most)  # a later status may be a longer word
     reply = await then_wait(call, arguments, [batch_id] if order.branch else ids, {}, REPLY_BUDGET - room)
     reply.pop("next_offset", None)  # `more` stays: a plain wait has the rest of the ends
-    agents = fitting(list(map(row, owner.records(ids[: 3 * MAX_ROWS]))), room)
+    agents = fitting(list(map(row, await owner.many_records(ids[: 3 * MAX_ROWS]))), room)
     if len(agents) < len(ids):
         start_of_rest = list(owner.launched).index(ids[len(agents)])
         reply |= {"next_offset": start_of_rest, "hint": "list_agents has the other agents, from next_offset"}
@@ -16803,7 +16846,7 @@ async def _resume(call: Call, arguments: Json) -> Json:
     hints=READ_ONLY,
 )
 async def wait(call: Call, arguments: Json) -> Json:
-    ids = [call.find(reference).id for reference in arguments.get("agent_ids", ())] or None
+    ids = [call.find(reference).id async for reference in paced(arguments.get("agent_ids", ()))] or None
     waiter = Waiter(call, ids, for_all=arguments.get("all", False), verbose=arguments.get("verbose", False))
     return await waiter.wait(arguments.get("timeout_s", float("inf")), arguments.get("offset", 0))
 
@@ -16829,8 +16872,8 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
             text, next_offset = paged(answer, offset, REPLY_BUDGET)
         return {"id": record.id, "status": brief(record)["status"], "text": text} | with_next(next_offset)
     if record.is_batch:
-        members = call.owner.records(record.launch.members[:MAX_ROWS])
-        agents = fitting(list(map(brief, members)), REPLY_BUDGET // 2 - 500)
+        members = await call.owner.many_records(record.launch.members)
+        agents = fitting(list(map(brief, members[:MAX_ROWS])), REPLY_BUDGET // 2 - 500)
         return live_entry(record) | batch_report(call.owner, record) | {"agents": agents}
     more = without_empty({"effort": record.run.route.effort})
     if record.work.state is WorkState.OPEN:
@@ -16886,7 +16929,7 @@ async def send_message(call: Call, arguments: Json) -> Json:
     if call.parent and any(granted := from_json(Granted, arguments)):
         await delegated(granted.widen(Task("", record.task.cwd)), call.parent.plan)
     if record.is_batch:
-        members = [each for each in call.owner.records(record.launch.members) if each.is_live]
+        members = [each for each in await call.owner.many_records(record.launch.members) if each.is_live]
         if not members:
             raise Error(f"no agent of the batch {record.label} is live; name one to continue it")
         for member in members:
@@ -16966,7 +17009,8 @@ async def respond_permission(call: Call, arguments: Json) -> Json:
 @tool("kill_agent", "Stop an agent or a batch, and all that it started.", {"agent_id": TEXT}, "agent_id")
 async def kill_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments["agent_id"])
-    for agent_id in (record.id, *record.launch.members):  # a batch's owner ends all that it has of them at once
+    # A batch's owner ends all that it has of them at once.
+    async for agent_id in paced((record.id, *record.launch.members)):
         if (each := call.owner.record(agent_id)) and each.status is Status.INTERRUPTED:
             await abandon(call.owner, agent_id)
         if each and (each.is_live or agent_id == record.id):
@@ -16987,7 +17031,7 @@ async def list_agents(call: Call, arguments: Json) -> Json:
     wanted = arguments.get("history", 0)
     earlier = (agent_id for agent_id in history(call.project) if agent_id not in owner.launched)
     past = list(itertools.islice(earlier, max(wanted, 200)))
-    cut_short = [record.id for record in owner.records(past[wanted:]) if record.status is Status.INTERRUPTED]
+    cut_short = [record.id for record in await owner.many_records(past[wanted:]) if record.status is Status.INTERRUPTED]
     detached = [each for record in detached_work(owner, call.project) for each in (record.id, *record.launch.members)]
     ids = list(dict.fromkeys([*owner.launched, *past[:wanted], *cut_short, *detached]))
     rows = {}  # by position
@@ -17020,7 +17064,7 @@ async def merge_agent(call: Call, arguments: Json) -> Json:
     if len(ways := [way for way in ("undo", "discard", "branch") if arguments.get(way)]) > 1:
         raise Error(f"give {ways[0]} or {ways[1]}, not both")
     if arguments.get("discard"):
-        members = [each for each in owner.records(record.launch.members) if each.work.awaits_merge]
+        members = [each for each in await owner.many_records(record.launch.members) if each.work.awaits_merge]
         for each in members if record.is_batch else [record]:
             await discard_work(owner, each.id)
         return {"discarded": record.id}
@@ -17060,7 +17104,7 @@ async def _merge_and_wait(call: Call, record: Record, branch: str, *, force: boo
 )
 async def rate_agent(call: Call, arguments: Json) -> Json:
     record = call.find(arguments.pop("agent_id"))
-    for each in call.owner.records(record.launch.members) or [record]:
+    async for each in paced(await call.owner.many_records(record.launch.members) or [record]):
         await note_outcome(each, **arguments)
     return {"agent_id": record.id, "score": arguments["score"]}
 
@@ -18196,6 +18240,7 @@ async def _see_through(call: Call, console: Console, ids: Sequence[str]) -> list
     """Follow agents to their ends, and leave nothing of them running."""
     stopped = Future[None]()
     catch_stop_signals(stopped)
+    records = call.owner.records(ids)  # held, so that none is read twice
     following = Fiber(console.follow(ids))
     following.then(lambda: stopped.resolve(None))
     await stopped
