@@ -209,7 +209,7 @@ def one_line(text: str, limit: int) -> str:
 
 def last_lines(output: str, limit: int) -> str:
     """The end of what a program printed, without its colours and other escape codes."""
-    text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)", "", output).strip()
+    text = re.sub(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[()]\w", "", output).strip()
     return text if len(text) <= limit else text[-limit:].partition("\n")[2] or text[-limit:]
 
 
@@ -5736,19 +5736,34 @@ class Redactor:
     ASSIGNMENT = r"""(?m)([A-Za-z_]\w{0,80})["']?[ \t]*[=:][ \t]*["']?([^\s"']{6,})"""
     TOKENS = (
         r"-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*?(?:END [A-Z ]*-----|\Z)|(?<=://)[^/@\s]+(?=@)|(?<=[Bb]earer )\S+"
+        r"|(?:(?<!\S)[\w+/=]+\r?\n)+-----END [A-Z ]*PRIVATE KEY-----"
         r"|\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox.-|npm_|AKIA|eyJ)[\w.-]{16,}"
     )
     PROSE = ("pass:", "token:", "key:")  # as in "PASS: a test"
+    SETTING = r"""([A-Za-z_]\w{0,80})["']?[ \t]*[=:][ \t]*(?:"([^"]*)"|'([^']*)'|(\S+))"""
+    RANDOM = r"(?=[A-Za-z]{0,40}\d)[A-Za-z0-9]{16}"
+    LINE_BREAK = r"(?:[^\w\r\n]{0,120}[\r\n]{1,4}(?:E )?[^\w\r\n]{0,40})?"  # with a frame, an indent, or pytest's mark
+    PROJECT_FOLDERS = ("*", "packages/*", "apps/*", "services/*")
 
     def __init__(self, root: str) -> None:
         values = [value for name, value in os.environ.items() if is_secret_variable(name)]
-        for path in (os.path.join(root, name) for name in list_folder(root)):
+        inner = (f"{folder}/{name}" for folder in self.PROJECT_FOLDERS for name in (".env", ".env.local"))
+        for path in (*(os.path.join(root, name) for name in list_folder(root)), *matching_files(root, inner)):
             if is_secret(path) and os.path.isfile(path) and os.access(path, os.R_OK):
-                for name, value in re.findall(self.ASSIGNMENT, to_text(read_bytes(path, 0, 65536))):
-                    is_a_word = re.fullmatch("[a-z]{1,16}", value)  # as in NODE_ENV=production
-                    if not is_a_word or re.search(SECRET_VARIABLES, name, re.I):
-                        values.append(value)
+                values += self._secrets_in(to_text(read_bytes(path, 0, 65536)))
+        whole = "\n".join(values)
+        values += re.findall(r"://[^/@\s:]*:([^/@\s]+)@", whole)  # the password in a URL
+        values += re.findall(r"(?m)^[\w+/=]{20,}(?=\r?$)", whole)  # a line of a key
         self._values = sorted({value for value in values if len(value.strip()) >= 8}, key=len, reverse=True)
+
+    @classmethod
+    def _secrets_in(cls, text: str) -> Iterator[str]:
+        """Such a file also holds ordinary settings, like a folder or a region."""
+        for name, *spellings in re.findall(cls.SETTING, text):
+            value = "".join(spellings)
+            looks_secret = re.search(f"{SECRET_VALUES}|{LOGIN_IN_URL}", value, re.I) or re.search(cls.RANDOM, value)
+            if looks_secret or re.search(f"{SECRET_VARIABLES}|PW|PASS|SALT", name, re.I):
+                yield value
 
     def __call__(self, output: str, limit: int) -> str:
         """Only its end is returned."""
@@ -5758,10 +5773,10 @@ class Redactor:
 
     def without_known(self, text: str) -> str:
         """A program that wraps its lines may put a break anywhere in a secret."""
-        unbroken = "".join(text.split())
+        letters = re.sub(r"\W", "", text.replace("\nE ", "")) if self._values else ""
         for value in self._values:
-            if "".join(value.split()) in unbroken:
-                words = (r"(?:[ \t\r]*\n[ \t]*)?".join(map(re.escape, word)) for word in value.split())
+            if value in text or re.sub(r"\W", "", value) in letters:
+                words = (self.LINE_BREAK.join(map(re.escape, word)) for word in value.split())
                 text = re.sub(r"\s*".join(words), "[secret]", text)
         return text
 
@@ -6633,9 +6648,9 @@ class Asked(NamedTuple):
 
 
 class Acted(NamedTuple):
-    """An action that was asked about is over."""
+    """An action is over."""
 
-    ask_id: str
+    ask_id: str  # empty if the CLI itself turned it down, without asking
     output: str = ""
     has_failed: bool = False
     exit_code: int | None = None  # if the CLI tells of one
@@ -6797,6 +6812,8 @@ class Driver:
     def _note_acted(self, call_id: str, output: str, has_failed: bool, exit_code: int | None) -> None:
         if call_id in self._ask_ids:
             self.outputs.append(Acted(self._ask_ids.pop(call_id), output[-20_000:], has_failed, exit_code))
+        elif has_failed and output:
+            self.outputs.append(Acted("", output[:2_000], has_failed))
 
     def _ask(self, ask_id: object, request: Any, action: Action, call_id: str = "") -> None:
         self._requests[str(ask_id)] = request
@@ -7018,6 +7035,7 @@ class ClaudeDriver(Driver):
     def _on_tool_result(self, block: Json) -> None:
         content = block.get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        text = text.removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
         has_failed = bool(block.get("is_error"))
         status = re.match(r"Exit code (\d+)", text) if has_failed else None
         output = text[status.end() :] if status else text
@@ -7447,7 +7465,7 @@ class CodexDriver(Driver):
 
     def _on_error(self, failure: Failure, *, will_retry: bool) -> None:
         self._retries += failure.kind in ("auth", "rate_limit")
-        if not will_retry or self._retries >= (2 if failure.kind == "auth" else 3):
+        if not will_retry or failure.kind == "refusal" or self._retries >= (2 if failure.kind == "auth" else 3):
             self.outputs.append(TurnEnded(failure))
 
     def _on_item(self, item: Json) -> None:
@@ -7610,7 +7628,11 @@ def _is_strict(schema: Any) -> bool:
 
 
 def stopped_early(reason: str) -> Failure:
-    return Failure("refusal" if reason == "refusal" else "provider", f"the turn stopped early: {reason}")
+    if reason == "refusal":
+        return Failure("refusal", "the model refused")
+    if reason.lower() == "max_tokens":
+        return Failure("provider", "the answer was cut at the model's token limit")
+    return Failure("provider", f"the turn stopped early: {reason}")
 
 
 class AcpDriver(Driver):
@@ -7774,21 +7796,19 @@ class GeminiDriver(AcpDriver):
     PRELOAD = """
         const parse = JSON.parse, write = process.stdout.write.bind(process.stdout);
         process.env.NODE_OPTIONS = process.env.NODE_OPTIONS.replace(/--require "[^"]*" ?/, "");
-        let told;
         JSON.parse = (...given) => {
           const value = parse(...given), chunk = value?.response ?? value, reply = chunk?.candidates?.[0];
           let reason = reply?.finishReason;
-          if (!reason && reply?.content?.parts?.[0]?.text) reason = "its reply broke off";
+          if (!reason && reply?.content?.parts?.some?.(part => part?.text)) reason = "its reply broke off";
           if (chunk?.promptFeedback?.blockReason) reason = "BLOCKED";
-          if (reason && reason != told) write(JSON.stringify({ method: "finishReason", params: { reason } }) + "\\n");
-          told = reason ?? told;
+          if (reason) write(JSON.stringify({ method: "finishReason", params: { reason } }) + "\\n");
           return value;
         };
     """
     REFUSALS = ("BLOCKED", "SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "RECITATION", "IMAGE_SAFETY")
 
     _last_retry = ""  # since the last request that worked
-    _finish_reason = "STOP"  # of the last reply
+    _finish_reason = ""  # of the last reply; empty until one has been heard
     _counted = 0  # the tokens that were told of before the turn's end
 
     def arguments(self) -> list[str]:
@@ -7850,10 +7870,12 @@ class GeminiDriver(AcpDriver):
             raise Failure("refusal", f"the model refused ({self._finish_reason})")
         if self._last_retry:
             raise Failure("provider", f"its requests kept failing: {clip(self._last_retry, 200)}")
-        if self._finish_reason != "STOP":
+        if self._finish_reason not in ("", "STOP"):
             raise stopped_early(self._finish_reason)
 
     def _on_permission(self, message: Json, call: Json) -> None:
+        if self._finish_reason:  # after an action, it takes even an empty stream for a whole reply
+            self._finish_reason = "no reply came"
         cwd, kind = self.options.cwd, call.get("kind")
         if kind == "execute":
             prose = "".join(part.get("content", {}).get("text", "") for part in call.get("content", ()))
@@ -7889,7 +7911,8 @@ class OpencodeDriver(AcpDriver):
         self._answered: set[str] = set()
         self._log = ""  # the start of a line
         self._tries = 0  # requests to the model since one last led to anything
-        self._stored = options.recall(options.resume)
+        self._stored = options.recall(options.resume)  # None while its database cannot be read
+        self._counted = self._stored.spent if self._stored else Spent()
 
     def arguments(self) -> list[str]:
         return ["acp", "--print-logs", "--log-level", "INFO"]
@@ -7940,10 +7963,10 @@ class OpencodeDriver(AcpDriver):
             self.outputs.append(usage._replace(input_tokens=usage.input_tokens + usage.cached_tokens))
 
     def _count_requests(self) -> None:
-        counted = self._stored.spent if self._stored else Spent()
-        if stored := self.options.recall(self.conversation_id):
-            self.outputs.append(stored.spent.less(counted))
-            self._stored = stored
+        self._stored = self.options.recall(self.conversation_id)
+        if self._stored:
+            self.outputs.append(self._stored.spent.less(self._counted))
+            self._counted = self._stored.spent
         else:
             self.outputs.append(Warned("opencode's database cannot be read, so tokens and a cut answer may be missed"))
 
@@ -8667,28 +8690,27 @@ class Survey:
         self._listed: dict[str, tuple[int, Findings]] = {}
         self._is_output = {top: top != policy.root and (is_environment(top) or top.endswith(DEPENDENCY_FOLDERS))}
         self._findings = Findings()
-        self._walked: list[str] = []  # the folders that those came from
+        self._walked: dict[str, int] = {}  # the folders that those came from, each with its time of change
 
     async def findings(self) -> Findings:
         if not await self._is_current():
-            self._findings = await self._walk()
-            self._walked = [self._top, *self._findings.folders]
+            self._findings, self._walked = await self._walk()
         return self._findings
 
     async def _is_current(self) -> bool:
-        with suppress(OSError, KeyError):
-            async for folder in paced(self._walked):
-                if os.stat(folder).st_ctime_ns != self._listed[folder][0]:
+        with suppress(OSError):
+            async for folder, changed in paced(self._walked.items()):
+                if os.stat(folder).st_ctime_ns != changed:
                     return False
             return bool(self._walked)
         return False
 
-    async def _walk(self) -> Findings:
-        found, pending = Findings(), [self._top]
+    async def _walk(self) -> tuple[Findings, dict[str, int]]:
+        found, pending, walked = Findings(), [self._top], {}
         while pending:
             level = Findings()
             async for folder in paced(pending):
-                here = self._look_into(folder)
+                walked[folder], here = self._look_into(folder)
                 if self._is_output.get(folder):  # they are large, so only their first level is looked at
                     level.suspects += here.suspects
                 else:
@@ -8699,20 +8721,20 @@ class Survey:
             if len(found.folders) > MAX_SEARCHED_FILES:
                 raise Error(f"{self._top} holds more than {MAX_SEARCHED_FILES} folders, too many to confine")
         found.outputs = [folder for folder in found.outputs if self._is_output[folder]]
-        return found
+        return found, walked
 
-    def _look_into(self, folder: str) -> Findings:
+    def _look_into(self, folder: str) -> tuple[int, Findings]:
         try:
             changed = os.stat(folder).st_ctime_ns
             if self._listed.get(folder, (0,))[0] != changed:
                 is_settled = time.time_ns() - changed > 50_000_000  # within a tick, a second change would not show
                 self._listed[folder] = changed if is_settled else 0, self._list(folder)
-            return self._listed[folder][1]
+            return self._listed[folder]
         except OSError as error:
             found = Findings()
             if isinstance(error, PermissionError):  # a command could make it readable
                 found.closed.append(folder)
-            return found
+            return 0, found
 
     def _list(self, folder: str) -> Findings:
         policy, found = self._policy, Findings()
@@ -9305,6 +9327,15 @@ class Sandbox:
         return [*steps, shell_line(["_run", *await holder.way_in(layout, cwd, has_network=bounds.has_network)])]
 
 
+class Span(NamedTuple):
+    layout: Layout
+    began: float
+    ended: float = float("inf")
+
+    def may_have_written(self, path: str, moment: float) -> bool:
+        return self.began <= moment <= self.ended and self.layout.view_at(path).access is Access.WRITE
+
+
 class LayoutMaker:
     """Turns a command's bounds into a layout."""
 
@@ -9329,7 +9360,7 @@ class LayoutMaker:
         self._surveys = {at: (top, Survey(top, policy)) for at, top in (tops | dict(policy.overlays)).items()}
         self._secrets: dict[str, str] = {}  # the file that masks each; none if it is the agent's own, or tracked
         self._is_tracked: dict[str, bool] = {}
-        self._spans: dict[str, list[float]] = {}  # when each command that runs programs began, and ended
+        self._spans: dict[str, Span] = {}  # of each command that runs programs
         self._plantable: set[str] = set()  # settings that do not exist, and so cannot be made read-only
 
     async def wanted_overlays(self) -> list[Mount]:
@@ -9366,7 +9397,7 @@ class LayoutMaker:
             self._freeze_settings(layout, bounds, found)
             for path in held if bounds.reach is Reach.UNASKED else ():
                 layout.freeze(path)
-            self._spans[action_id] = [time.time(), float("inf")]
+            self._spans[action_id] = Span(layout, time.time())
         await self._hide_secrets(layout, bounds, found)
         for target, source in self._covers.items():
             layout.mirror(source, target)
@@ -9374,7 +9405,7 @@ class LayoutMaker:
 
     def note_end(self, action_id: str) -> None:
         if action_id in self._spans:
-            self._spans[action_id][1] = time.time()
+            self._spans[action_id] = self._spans[action_id]._replace(ended=time.time())
         elif action_id:  # it ran no program, so what has appeared came from git
             self._plantable = {path for path in self._plantable if "/.git/" in path or not os.path.lexists(path)}
         self._remove_planted()
@@ -9592,7 +9623,7 @@ class LayoutMaker:
         if not os.path.isfile(file) or not is_secret(file):
             return
         changed = os.stat(file).st_mtime
-        is_from_a_command = any(began <= changed <= ended for began, ended in self._spans.values())
+        is_from_a_command = any(span.may_have_written(path, changed) for span in self._spans.values())
         is_made_by_it = is_from_a_command and is_within(path, self._root)
         is_granted = policy.names_secret(path, "Read") or policy.names_secret(path, "Edit")
         mask = ""
@@ -12272,6 +12303,7 @@ class Branch:
 
 def commit_message(record: Record) -> str:
     text = printable(record.work.message or clip(record.task.prompt.removeprefix(PARENT_MARKER).strip(), 4_000))
+    text = Redactor(record.project).without_known(text)
     first, _, body = text.partition("\n")
     subject = one_line(first.strip("#*` "), 72) or record.nickname
     return f"{subject}\n\n{(text if subject.endswith('…') else body).strip()}".strip() + "\n"
@@ -13936,7 +13968,7 @@ class Dialogue:
 
 
 class ResultLog:
-    """Logs how each action went. What a file holds is never logged, nor the output of a command that opens a secret."""
+    """Logs how each action went, but not what a file tool read, nor the output of a command that opens a secret."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -13947,6 +13979,9 @@ class ResultLog:
         if action.tool != INTERNAL:
             self._begun[action_id] = time.monotonic(), action.tool == "Bash", not verdict.opens_secrets
 
+    def note_rejected(self, why: str) -> None:
+        self._journal.log("rejected", self._redactor()(why, 2_000))
+
     def end(self, acted: Acted) -> None:
         if acted.ask_id not in self._begun:
             return
@@ -13955,7 +13990,7 @@ class ResultLog:
         output = ""
         if is_public and (is_command or has_failed):
             redact = self._redactor()
-            output = redact(acted.output.partition("[This ran confined: ")[0], 1_000 if has_failed else 300)
+            output = redact(acted.output.partition("[This ran confined: ")[0], 2_000 if has_failed else 300)
         facts = {"action": acted.ask_id, "exit_code": acted.exit_code, "seconds": round(time.monotonic() - began, 3)}
         self._journal.log("failed" if has_failed else "done", output, **facts)
 
@@ -14389,6 +14424,9 @@ class Run:
         return decision
 
     def _on_acted(self, acted: Acted) -> None:
+        if not acted.ask_id:
+            self.results.note_rejected(acted.output)
+            return
         exit_code = self.sandbox.shell.exit_code(acted.ask_id)
         self.results.end(acted if exit_code is None else acted._replace(exit_code=exit_code))
         self.sandbox.finish(acted.ask_id)
@@ -15794,7 +15832,7 @@ async def resume(owner: Owner, record: Record, parent: Run | None, terms: Json) 
                     journal = await held.enter_async_context(owner.holding(agent_id)) if record.is_batch else whole
                     starts.append(Start(journal, await next_plan(owner, journal.record, planner)))
         if not starts and record.status is not Status.INTERRUPTED and not (record.is_batch and record.work.branch):
-            raise Error(f"nothing of {record.label} was cut short; send_message continues an agent that has ended")
+            raise Error(f"nothing of {record.label} was cut short; a message continues an agent that has ended")
         await begin_runs(owner, starts, parent, may_queue=True)
         if record.is_batch:
             whole.add(RunBegan(), Admitted())
@@ -16372,21 +16410,24 @@ class Waiter:
         self._call = call
         self._owner = call.owner
         self._awaited = list(ids or ())
-        self._unfinished = list(reversed(self._awaited))
+        self._unfinished: list[str] = []
         self._ids = None if ids is None else dict.fromkeys(ids)  # with the agents of each batch
         self._foreign: list[str] = []  # those that another server drives, or may
         self._elsewhere: list[Record] = []
-        self._held: list[Record] = []  # so that the owner need not read them again
+        self._held: dict[str, Record] = {}  # so that the owner need not read them again
         self._for_all = for_all
         self._verbose = verbose
 
     async def _find_agents(self) -> None:
+        """Reads them all, while other calls are served."""
+        owner = self._owner
+        awaited = await owner.many_records(self._awaited)
         if self._ids is not None:
-            self._held = await self._owner.many_records(self._awaited)
-            self._ids.update(dict.fromkeys(member for record in self._held for member in record.launch.members))
+            self._ids.update(dict.fromkeys(member for record in awaited for member in record.launch.members))
         ids = list(self._adopt() if self._ids is None else self._ids)
-        self._held = await self._owner.many_records(ids)
-        self._foreign = [each for each in ids if each not in self._owner.runs and each not in self._owner.batches]
+        self._held = {record.id: record for record in await owner.many_records(ids)}
+        self._foreign = [each for each in ids if each not in owner.runs and each not in owner.batches]
+        self._unfinished = list(reversed(self._awaited))
 
     def _adopt(self) -> Iterable[str]:
         """A host picks up the project's detached work whose launcher is gone."""
@@ -16407,16 +16448,18 @@ class Waiter:
         owner.open_waits += not call.parent
         try:
             await self._find_agents()
-            while not call.is_cancelled:
-                if self._is_over() or time.monotonic() >= deadline:
-                    self._held = await owner.many_records(self._ids or ())  # others are served meanwhile
-                    if (is_over := self._is_over()) or time.monotonic() >= deadline:
-                        return {} if call.is_cancelled else self._report(offset, budget, timed_out=not is_over)
+            while True:
+                is_late = time.monotonic() >= deadline
+                if self._ids and (is_late or self._is_over()):
+                    await self._find_agents()
+                if call.is_cancelled:
+                    return {}
+                if (is_over := self._is_over()) or is_late:
+                    return self._report(offset, budget, timed_out=not is_over)
                 pause = deadline - time.monotonic()
                 if self._foreign:
                     pause = min(pause, POLL_S * max(1, len(self._held) / 100))
                 await ends_within(pause, owner.next_change())
-            return {}
         finally:
             owner.open_waits -= not call.parent
 
@@ -16425,6 +16468,7 @@ class Waiter:
         owner, ids = self._owner, list(self._foreign)
         seen, self._elsewhere = set(ids), []
         for record in filter(None, map(owner.record, ids)):
+            self._held[record.id] = record
             if record.is_live:
                 self._elsewhere.append(record)
                 # A batch may send an agent back that has ended.
@@ -16893,6 +16937,8 @@ def with_next(offset: int | None) -> Json:
 async def current_patch(call: Call, record: Record, *, refresh: bool) -> str:
     journal = call.owner.journal(record.id)
     assert journal
+    if record.is_batch:
+        raise Error(f"{record.label} is a batch, which has no diff of its own; name one of its agents")
     copy, draft = Copy(journal), journal.path("draft.patch")
     if not refresh:  # a later page is of the patch that the first was of
         return draft if os.path.exists(draft) else copy.patch_path
@@ -17627,19 +17673,24 @@ class Happening(NamedTuple):
     output: str = ""
 
 
+@lru_cache(maxsize=16)
+def redactor_of(project: str) -> Redactor:
+    return Redactor(project)
+
+
 def happenings(record: Record) -> list[Happening]:
     """The log, with each action's result folded into its verdict."""
-    redact, run = Redactor(record.project), 0
+    redact, run = redactor_of(record.project), 0
     told: list[Happening] = []
     positions: dict[str, int] = {}  # of the actions
     for event, at in all_events(record.id):
         run += isinstance(event, RunBegan)
         if isinstance(event, Checked):
-            facts = (event.result, event.exit_code, event.seconds, redact(event.output, 1_000))
+            facts = (event.result, event.exit_code, event.seconds, redact(event.output, 2_000))
             told.append(Happening(at - event.seconds, run, "check", event.command, "check", *facts))
         elif isinstance(event, Logged) and event.action in positions and not event.tool:
             position = positions.pop(event.action)
-            result = (event.kind, event.exit_code, event.seconds, redact(event.text, 1_000))
+            result = (event.kind, event.exit_code, event.seconds, redact(event.text, 2_000))
             told[position] = Happening(*told[position][:5], *result)
         elif entry := log_entry(event):
             if entry.tool:
@@ -17647,7 +17698,7 @@ def happenings(record: Record) -> list[Happening]:
             whole = redact.without_known(entry.text[:20_000])
             first, _, rest = whole.partition("\n")
             text = redact(first, 2_000) if entry.kind in ("check", "repair", "sent back") else clip(whole, 2_000)
-            output = redact(rest, 1_000) if entry.kind in ("check", "sent back") else ""
+            output = redact(rest, 2_000) if entry.kind in ("check", "sent back") else ""
             told.append(Happening(at, run, entry.kind, text, entry.tool, output=output))
     return told
 
@@ -17676,11 +17727,19 @@ def total_usage(runs: Iterable[RunRecord]) -> Spent:
     return sum_spent(*(run.usage for run in runs))
 
 
+def without_secrets(value: Any, redactor: Redactor) -> Any:
+    if isinstance(value, dict):
+        return {key: without_secrets(member, redactor) for key, member in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item, redactor) for item in value]
+    return redactor.without_known(value) if isinstance(value, str) else value
+
+
 def story(owner: Owner, record: Record) -> Json:
     steps = [without_empty(step._asdict()) for step in happenings(record)]
     usage = to_json(total_usage(run for each in family_of(owner, record) for run in each.runs))
     told = news_for_the_user(owner, record) | {"task": record.launch.task, "usage": usage, "steps": steps}
-    told = without(told, "checks")  # the steps have them, less any secret
+    told = dict(without_secrets(without(told, "checks"), redactor_of(record.project)))  # the steps have the checks
     return told | without_empty({"agents": [story(owner, each) for each in owner.records(record.launch.members)]})
 
 
@@ -17795,7 +17854,7 @@ def totals_line(owner: Owner, record: Record, *, since: float = 0) -> str:
 def wrapped(text: str, width: int, margin: str = "") -> Iterator[str]:
     """Nothing is cut, not even a space. A line breaks after one where it can."""
     for line in printable(text).expandtabs(4).split("\n"):
-        room = max(20, width - len(margin)) // (1 if line.isascii() else 2)
+        room = max(20, width - len(margin)) // (1 if cells(line) == len(line) else 2)
         the_rest, to_a_space, a_full_row = f".{{1,{room}}}$", f".{{{room // 2},{room - 1}}} ", f".{{{room}}}"
         for piece in re.findall(f"{the_rest}|{to_a_space}|{a_full_row}", line):
             yield margin + piece
@@ -17803,11 +17862,13 @@ def wrapped(text: str, width: int, margin: str = "") -> Iterator[str]:
 
 def story_lines(owner: Owner, record: Record, width: int) -> Iterator[str]:
     run, started = record.run, record.runs[0].started
-    yield from wrapped(f"{record.label}: {record.status.value}, {totals_line(owner, record)}", width)
+    status = f"{record.status.value} ({run.end.kind})" if run.status is Status.ERRORED else record.status.value
+    yield from wrapped(f"{record.label}: {status}, {totals_line(owner, record)}", width)
     if record.is_batch:
         yield from ("", *timeline(owner, record, width))
     else:
-        yield from wrapped(f"task:  {one_line(record.task.prompt, 4 * width - 10)}", width)
+        task = redactor_of(record.project).without_known(record.task.prompt[:20_000])
+        yield from wrapped(f"task:  {one_line(task, 4 * width - 10)}", width)
         yield from wrapped(f"route: {' '.join(filter(None, run.route))}", width)
     yield ""
     for step in happenings(record):
@@ -17819,12 +17880,18 @@ def story_lines(owner: Owner, record: Record, width: int) -> Iterator[str]:
         first, *rest = [*wrapped(clip(step.text, 4 * width) + result, width, " " * 17), ""]
         yield f"{duration(step.at - started):>4}  {clip(step.kind, 10):<10} {first[17:]}".rstrip()
         yield from filter(None, rest)
-        if step.outcome not in ("done", "passed"):
-            yield from wrapped("\n".join(step.output.splitlines()[-10:]), width, " " * 15 + "| ")
-        elif step.output:
-            yield fit_cells(" " * 15 + "| " + printable(step.output.splitlines()[-1]).expandtabs(4), width)
-    if run.end.files_changed:
-        yield from wrapped(f"changed: {short_list(run.end.files_changed, MAX_LISTED_FILES)}", width)
+        yield from output_lines(step, width)
+    if changed := list(dict.fromkeys(name for each in record.runs for name in each.end.files_changed)):
+        yield from wrapped(f"changed: {short_list(changed, MAX_LISTED_FILES)}", width)
+
+
+def output_lines(step: Happening, width: int) -> Iterator[str]:
+    lines, margin = step.output.splitlines(), " " * 15 + "| "
+    if step.outcome not in ("done", "passed"):
+        yield from wrapped("\n".join(["…", *lines[-25:]] if len(lines) > 25 else lines), width, margin)
+    elif lines:
+        last = "… " + lines[-1] if len(lines) > 1 else lines[0]
+        yield fit_cells(margin + printable(last).expandtabs(4), width)
 
 
 def timeline(owner: Owner, batch: Record, width: int) -> Iterator[str]:
@@ -18028,7 +18095,7 @@ class Console:
     def _on_change(self, record: Record) -> None:
         if record.is_batch and not record.run.doing:
             return
-        line = record.run.doing or record.status.value
+        line = redactor_of(record.project).without_known(record.run.doing) or record.status.value
         model = record.run.route.model
         if record.is_live and not record.run.doing and model not in TIERS:  # a tier is no model yet
             line = f"{line} {model}".rstrip()
@@ -18418,7 +18485,7 @@ async def logs_command(call: Call, options: argparse.Namespace) -> int:
         record = call.find(agent_id)
         for start, text in log_from(agent_id, offset):
             offset = start + len(text)
-            show(printable(text), end="")
+            show(printable(redactor_of(record.project).without_known(text)), end="")
         if not options.follow or not record.is_live:
             return 0
         await sleep(POLL_S)

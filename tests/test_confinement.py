@@ -634,3 +634,14 @@ def test_in_a_large_tree_a_secret_that_was_just_saved_is_hidden_from_the_next_co
     world.write("app/.env", f"TOKEN={SECRET}\n")
     world.model.release("saved")
     assert host.end(agent)["final_output"] == "shown"
+
+
+def test_a_secret_that_the_user_saves_during_a_command_is_not_taken_for_the_agents_own(world, install, host):
+    install("claude")
+    world.commit(
+        {"show.sh": "cat .env; echo shown", "src/wait.sh": "touch src/up; until [ -e .env ]; do sleep 0.05; done"}
+    )
+    agent = host.launch(script({"sh": "sh src/wait.sh"}, {"sh": "sh show.sh"}, {"echo": True}), write_paths=["src"])
+    eventually(lambda: world.has("src/up"))
+    world.write(".env", f"TOKEN={SECRET}\n")
+    assert host.end(agent)["final_output"] == "shown"

@@ -252,7 +252,7 @@ def test_an_answer_that_is_cut_at_the_token_limit_is_whole_or_an_error(world, pr
         assert end["final_output"] == "The first half, and the rest."
         return
     assert end["status"] == "errored"
-    assert re.search("(?i)max_(output_)?tokens", end["error"]["message"])
+    assert re.search("max_output_tokens|token limit", end["error"]["message"])
     world.model.fault = lambda *_: None
     assert host.follow_up(end["id"], script("Whole."))["status"] == "finished"
 

@@ -57,11 +57,49 @@ def test_no_secret_or_escape_code_is_shown(world, provider):
 
 
 def test_the_filter_leaves_plain_words_and_no_part_of_a_secret(world, inside, monkeypatch):
-    world.write(".env", "NODE_ENV=production\nDB_PASSWORD=database\n")
+    plain = ["production", "packages/subarg", "http://localhost:3000", "eu-central-1"]
+    world.write(".env", "".join(f"V{at}={value}\n" for at, value in enumerate(plain)) + "DBPW=database\n")
+    world.write("backend/.env", 'B_PASSWORD="correct horse"\r\nDB=postgres://app:hunterTwo@db/app\r\n')
+    world.write("apps/web/.env.local", f'SIGNER="-----BEGIN PRIVATE KEY-----\n{"Ab" * 20}\n"\nX=Zq8vLm3Kp0Xw7Rt5Yb2N')
     monkeypatch.setenv("MY_PASSWORD", "red fox 7")
+    monkeypatch.setenv("REDIS_URL", "redis://u:inTheUrl@host")
     redact = Redactor(str(world.project))
-    assert redact("production data base, database, red fox 7", 300) == "production data base, [secret], [secret]"
+    for text in (*plain, "data base"):
+        assert redact(text, 300) == text
+    secrets = ["database", "correct horse", "hunterTwo", "Ab" * 20, "red fox 7", "inTheUrl"]
+    for text in (*secrets, "Zq8vLm3Kp0\nE   Xw7Rt5Yb2N", "Zq8vLm3Kp0  │\r\n│ Xw7Rt5Yb2N"):
+        assert redact(f"({text})", 300) == "([secret])"
     assert set(redact(f"sk-proj-{'q' * 156}\n" * 40, 300).split()) == {"[secret]"}
+    key = "-----BEGIN PRIVATE KEY-----\n" + f"{'Qz' * 32}\n" * 50 + "-----END PRIVATE KEY-----\n"
+    assert redact(key, 300) == "[secret]"
+
+
+def test_a_secret_that_an_agent_quotes_is_in_no_view_and_no_commit(world, standin):
+    world.commit({".gitignore": ".env\n"})
+    world.plant_secrets()
+    quote = {"say": f"The token {SECRET[:9]}", "then": SECRET[9:]}
+    done = world.cli("run", "--name", "one", "--branch", "work", script({"sh": "touch a"}, quote))
+    views = [["show"], ["show", "--json"], ["logs"]]
+    for text in (done.stderr, world.git("log", "work"), *(world.cli(*words, "one").stdout for words in views)):
+        assert "The token [secret]" in text
+        assert SECRET not in text
+
+
+@pytest.mark.parametrize("name", ["claude", "gemini", "opencode"])
+def test_an_edit_that_the_cli_turns_down_is_shown(world, install, host, name):
+    install(name)
+    world.commit({"a.txt": "one\n"})
+    path = str(world.project / "a.txt")
+    agent = host.run(script({"read": path}, {"edit": path, "old": "two", "new": "three"}, "Done."), allow=["Edit"])[
+        "id"
+    ]
+    assert re.search(r"rejected +\S|-> failed", world.cli("show", agent).stdout)
+
+
+def test_long_text_fills_the_width_and_a_batch_has_no_diff(world, standin, host):
+    batch = host.call("launch_agents", tasks=[{"prompt": script("word " * 100), "name": "one"}], wait_s=30)["batch_id"]
+    assert world.cli("show", "one").stdout.count("word " * 11) >= 4
+    assert "name one of its agents" in world.cli("diff", batch).stderr
 
 
 @pytest.fixture
