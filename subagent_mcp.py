@@ -9069,6 +9069,12 @@ class Shell:
         told = read_bytes(self._passes[action_id] + ".used").strip() if action_id in self._passes else b""
         return int(told) if told.isdigit() else None
 
+    def end_time(self, action_id: str) -> float:
+        """Its CLI may tell us much later."""
+        with suppress(KeyError, OSError):
+            return os.stat(self._passes[action_id] + ".used").st_mtime
+        return time.time()
+
     def withdraw(self, action_id: str) -> None:
         if path := self._passes.pop(action_id, ""):
             remove_file(path)
@@ -9244,11 +9250,12 @@ class Sandbox:
 
     def finish(self, action_id: str) -> None:
         with suppress(OSError):
+            ended = self.shell.end_time(action_id)
             self.shell.withdraw(action_id)
             if self._holder and not self.shell.has_passes:
                 self._holder.retire_rooms()
             if self._maker and self._maker.done:
-                self._maker.result().note_end(action_id)
+                self._maker.result().note_end(action_id, ended)
 
     @asynccontextmanager
     async def check(self, line: str, bounds: Bounds | None) -> AsyncIterator[list[str]]:
@@ -9403,9 +9410,9 @@ class LayoutMaker:
             layout.mirror(source, target)
         return layout, settings
 
-    def note_end(self, action_id: str) -> None:
+    def note_end(self, action_id: str, ended: float) -> None:
         if action_id in self._spans:
-            self._spans[action_id] = self._spans[action_id]._replace(ended=time.time())
+            self._spans[action_id] = self._spans[action_id]._replace(ended=ended)
         elif action_id:  # it ran no program, so what has appeared came from git
             self._plantable = {path for path in self._plantable if "/.git/" in path or not os.path.lexists(path)}
         self._remove_planted()

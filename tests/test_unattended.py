@@ -481,7 +481,7 @@ def test_resume_continues_a_run_that_ran_out_of_time_and_refuses_one_that_finish
     agent = host.run(script({"await": "go"}, "done"), timeout_s=2)["id"]
     world.write("go", "")
     assert only_end(host.call("launch_agents", resume=agent, wait_s=60))["final_output"] == "done"
-    with pytest.raises(ToolError, match="send_message"):
+    with pytest.raises(ToolError, match="a message continues"):
         host.call("launch_agents", resume=agent)
 
 
