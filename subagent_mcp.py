@@ -1767,6 +1767,10 @@ class Fiber(Future[T]):
         self._interruption: BaseException | None = None
         loop.soon(partial(self._step, 0))
 
+    def start_now(self) -> None:
+        """Take the first step ahead of whatever else is ready."""
+        self._step(0)
+
     def cancel(self, why: Failure) -> None:
         """Raise `Cancelled` inside the coroutine, where it is waiting."""
         self._interruption = Cancelled(why)
@@ -16923,7 +16927,8 @@ async def poll_agent(call: Call, arguments: Json) -> Json:
             text, next_offset = paged(answer, offset, REPLY_BUDGET)
         return {"id": record.id, "status": brief(record)["status"], "text": text} | with_next(next_offset)
     if record.is_batch:
-        members = await call.owner.many_records(record.launch.members)
+        needed = None if record.work.branch else MAX_ROWS  # what has landed is told of them all
+        members = await call.owner.many_records(record.launch.members[:needed])
         agents = fitting(list(map(brief, members[:MAX_ROWS])), REPLY_BUDGET // 2 - 500)
         return live_entry(record) | batch_report(call.owner, record) | {"agents": agents}
     more = without_empty({"effort": record.run.route.effort})
@@ -17472,7 +17477,7 @@ class McpServer:
         self._send({"jsonrpc": "2.0", "error": RpcError(code, str(error)).body})
 
     def _on_message(self, message: Any) -> None:
-        Fiber(self._answer_all(message))
+        Fiber(self._answer_all(message)).start_now()  # a large batch may have thousands of steps waiting
 
     async def _answer_all(self, message: Any) -> None:
         if isinstance(message, list) and message and self._revision == "2025-03-26":
